@@ -1,0 +1,174 @@
+#!/usr/bin/env python
+"""Train a ResNet-18 (He et al. 2016) on CIFAR-10, CIFAR-100 or your own images.
+
+    python scripts/train_cifar.py --smoke
+    accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/train_cifar.py
+    accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/train_cifar.py --data my_photos --stem cifar
+    python scripts/train_cifar.py --eval-only --init-from runs/NAME --predict new_photos
+
+The same command resumes a stopped run. --smoke passes 80% on handwritten digits in seconds; docs/cifar.md has the
+figures for CIFAR.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+import trainkit as tk
+from models.resnet import ResNet, ResNetConfig
+from trainkit import common, option
+
+# The recipe of CGX's CIFAR example: the rate is multiplied by 0.2 after 60, 120 and 160 of 200 epochs.
+DECAY, DECAY_POINTS = 0.2, (0.3, 0.6, 0.8)
+
+
+@dataclass
+class Options(tk.TrainOptions):
+    image_size: int = common("image_size", 32)
+    base_lr: float = option(0.1, "peak learning rate, for the whole batch", "--lr", above=0)
+    schedule: Literal["step", "cosine", "constant"] = option("step", "how the rate falls over the run")
+    momentum: float = option(0.9, "SGD momentum", low=0, high=1)
+    wd: float = option(1e-4, "weight decay, on every parameter", "--weight-decay", low=0)
+    stem: Literal["imagenet", "cifar"] = option("imagenet", "cifar keeps the resolution, for 15 times the arithmetic")
+    norm: Literal["batch", "group"] = option("batch", "group makes training independent of the process count")
+    width: int = option(64, "channels of the first stage", low=4, high=1024)
+    crop_padding: int = option(4, "pixels that an image may shift by in training", low=0, high=1024)
+    flip: bool = option(True, "mirror half of the training images")
+    val_batch_size: int = option(256, "images per evaluation batch, over all processes", low=1, free=True)
+    eval_only: bool = option(False, "train nothing: score the model of --init-from or --output-dir", free=True)
+    predict: str | None = option(None, "with --eval-only, classify this folder's images into a CSV", free=True)
+
+
+SMOKE = dict(
+    data="digits",
+    image_size=8,
+    stem="cifar",
+    width=8,
+    crop_padding=0,
+    flip=False,
+    batch_size=64,
+    epochs=4,
+    base_lr=0.05,
+)
+
+
+def learning_rate(options: Options, progress: float) -> float:
+    """`progress` is the share of the run's steps that have been taken."""
+    if options.schedule == "step":
+        return options.base_lr * DECAY ** sum(progress >= point for point in DECAY_POINTS)
+    if options.schedule == "cosine":
+        return options.base_lr * (1 + math.cos(math.pi * progress)) / 2
+    return options.base_lr
+
+
+@torch.no_grad()
+def classify(accelerator: Accelerator, net: nn.Module, batches: Iterable[tk.Batch]) -> list[Tensor]:
+    """Every image's label, predicted class, confidence and loss, in order, on the CPU of every process."""
+    net.eval()
+    rows = []
+    for batch in batches:
+        logits = net(batch.images)
+        confidences, predictions = logits.softmax(1).max(1)
+        losses = F.cross_entropy(logits, batch.labels, reduction="none")
+        # One row per image, so that the repeats which fill the last batch can be dropped.
+        rows.append(accelerator.gather_for_metrics((batch.labels, predictions, confidences, losses)))
+    net.train()
+    return [torch.cat(column).cpu() for column in zip(*rows, strict=True)]
+
+
+def score(labels: Tensor, predictions: Tensor, losses: Tensor) -> dict[str, float]:
+    accuracy = (predictions == labels).double().mean().item()
+    return {"accuracy": accuracy, "loss": losses.double().mean().item(), "examples": len(labels)}
+
+
+def train(accelerator: Accelerator, options: Options) -> None:
+    data = tk.load_images(accelerator, options, options.image_size, labelled=True)
+    val_loader = tk.eval_loader(accelerator, data.val, options.val_batch_size, options.workers)
+    total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
+
+    if options.norm == "batch" and options.batch_size == accelerator.num_processes * options.grad_accum:
+        raise tk.UserError("batch norm needs two images per micro-batch: raise --batch-size, or use --norm group")
+    mean, std = tk.channel_statistics(data.train)
+    model = ResNet(
+        ResNetConfig(
+            data.classes, options.image_size, mean, std, options.stem, options.norm, options.width, data.identity
+        )
+    )
+    if options.init_from and tk.needs_first_weights(accelerator, options):
+        source = tk.load_model(options.init_from, ResNet)
+        tk.copy_weights(source, model, fresh=() if source.config.classes == data.classes else ("fc.",))
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    # Fused SGD leaves its momentum uninitialised if fp16's loss scaler skips the first step.
+    optimizer = torch.optim.SGD(
+        model.parameters(), options.base_lr, options.momentum, weight_decay=options.wd, fused=accelerator.scaler is None
+    )
+
+    run = tk.open_run(accelerator, options, model, total_steps, steps_per_epoch, data.identity)
+    net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
+    tk.compress_gradients(run, net)
+    tk.resume(run, net)
+
+    for step, micro_batches in tk.train_batches(run, data.train):
+        lr = learning_rate(options, (step - 1) / total_steps)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+
+        for batch in micro_batches:
+            with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
+                logits = net(tk.crop_and_flip(batch.images, batch.noise, options.crop_padding, options.flip))
+                loss = F.cross_entropy(logits, batch.labels)
+                accelerator.backward(loss)
+                optimizer.step()
+                optimizer.zero_grad()
+            tk.record(run, loss=loss, accuracy=(logits.argmax(1) == batch.labels).float().mean())
+
+        if tk.evaluation_due(run):
+            labels, predictions, _, losses = classify(accelerator, net, tk.stoppable(run, val_loader))
+            tk.log_evaluation(run, score(labels, predictions, losses))
+            tk.keep_best(run, "accuracy", higher_is_better=True)
+            if step == total_steps:
+                tk.plot_confusion(labels, predictions, data.classes, run.folder / "pictures" / "confusion.png")
+        tk.end_step(run, lr=lr, epoch=step / steps_per_epoch)  # logs, saves and stops, each when it is due
+
+    tk.finish_run(run)
+
+
+def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
+    saved, folder = tk.evaluation_folders(accelerator, options, options.predict or options.data)
+    model = tk.load_model(saved, ResNet)
+    classes, side = model.config.classes, model.config.image_size
+    if options.predict:
+        images = tk.load_unlabelled(options.predict, side)
+    else:
+        data = tk.load_images(accelerator, options, side, training=False)
+        images = tk.images_to_score(data, classes, model.config.trained_on)
+    loader = tk.eval_loader(accelerator, images, options.val_batch_size, options.workers)
+    net, loader = accelerator.prepare(model, loader)
+
+    labels, predictions, confidences, losses = classify(accelerator, net, loader)
+    if options.predict:
+        tk.write_predictions(folder / "predictions.csv", images, classes, predictions, confidences)
+        accelerator.end_training()
+    else:
+        tk.plot_confusion(labels, predictions, classes, folder / "confusion.png")
+        tk.write_results(accelerator, folder, score(labels, predictions, losses))
+
+
+def main() -> None:
+    options = tk.parse_options(Options, SMOKE)
+    accelerator = Accelerator(**tk.accelerator_settings(options, training=not (options.eval_only or options.predict)))
+    tk.check_launch(accelerator, options)
+    if options.eval_only or options.predict:
+        evaluate_saved(accelerator, options)
+    else:
+        train(accelerator, options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+import io
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from trainkit import DataOptions, UserError, channel_statistics, load_images
+from trainkit.batches import global_batch
+from trainkit.images import Encoded, Framing, read_square
+from trainkit.sources import find_source
+
+COLOUR = (200, 100, 50)
+
+
+def make(root, *names, shade=None):
+    for index, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (9, 7), (shade or index,) * 3).save(root / name, "PNG")
+    return str(root)
+
+
+def through_file(image, kind, side=4, **settings):
+    image.save(stream := io.BytesIO(), kind, **settings)
+    return read_square(Encoded("test", stream.getvalue()), Framing(side))
+
+
+@pytest.mark.parametrize(
+    ("image", "kind", "expected"),
+    [
+        (Image.new("RGB", (31, 9), COLOUR), "BMP", COLOUR),
+        (Image.new("L", (5, 20), 77), "PNG", (77,) * 3),
+        (Image.new("1", (8, 8), 1), "PNG", (255,) * 3),
+        (Image.new("RGBA", (8, 8), (*COLOUR, 255)), "PNG", COLOUR),
+        (Image.new("RGBA", (8, 8), (0, 0, 0, 0)), "PNG", (255,) * 3),
+        (Image.new("LA", (8, 8), (0, 128)), "PNG", (127,) * 3),
+        (Image.new("RGB", (8, 8), COLOUR).quantize(), "GIF", COLOUR),
+        (Image.new("CMYK", (8, 8), (55, 155, 205, 0)), "JPEG", COLOUR),
+        (Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)), "PNG", (100,) * 3),
+        (Image.fromarray(np.full((8, 8), 100 * 257, ">u2")), "TIFF", (100,) * 3),
+    ],
+)
+def test_every_pixel_format_gives_the_colour_it_shows(image, kind, expected):
+    np.testing.assert_allclose(through_file(image, kind), np.broadcast_to(expected, (4, 4, 3)), atol=2)
+
+
+def test_exif_rotation_is_undone():
+    upright = np.random.default_rng(0).integers(256, size=(4, 4, 3), dtype=np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to show it, turn it clockwise
+    assert (through_file(Image.fromarray(np.rot90(upright)), "PNG", exif=exif) == upright).all()
+
+
+def test_a_wide_image_is_cropped_in_the_centre_not_squeezed():
+    pixels = np.zeros((4, 12, 3), np.uint8)
+    pixels[:, 4:8] = 255
+    assert (through_file(Image.fromarray(pixels), "PNG") == 255).all()
+
+
+def test_untidy_folders_load_and_no_name_moves_an_image_to_another_split(tmp_path):
+    decomposed = unicodedata.normalize("NFD", "café noir")
+    training = ["Train/café noir/a b.JPG", "Train/test/test_1.png", "Train/test/val/x.png", "Train/train/1.Png"]
+    hidden = ["Train/.ipynb_checkpoints/1.png", "Train/test/._test_1.png", "__MACOSX/Train/a/1.png"]
+    source = find_source(make(tmp_path, *training, f"VAL/{decomposed}/train_1.png", "VAL/train/2.png", *hidden))
+    assert source.classes == ("café noir", "test", "train")
+    assert source.train.items == [str(tmp_path / name) for name in training]
+    assert source.train.labels.tolist() == [0, 1, 1, 2]
+    assert source.val.labels.tolist() == [0, 2]
+
+
+def test_a_class_called_train_is_a_class(tmp_path):
+    source = find_source(make(tmp_path, "bus/1.png", "test/1.png", "train/1.png"))
+    assert (source.classes, source.val) == (("bus", "test", "train"), None)
+
+
+def test_flat_splits_are_unlabelled(tmp_path):
+    source = find_source(make(tmp_path, "train/1.png", "train/2.png", "test/1.png"))
+    assert (source.classes, len(source.train.items), len(source.val.items)) == ((), 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["train/a/1.png", "val/b/1.png"], "val/b is no class"),
+        (["test/a/1.png"], "no train folder"),
+        (["train/a/1.png", "bus/1.png"], "a split or a class"),
+        (["/".join("a" * 18) + "/1.png"], "nested more than 16"),
+    ],
+)
+def test_an_unclear_layout_is_named(tmp_path, names, cause):
+    with pytest.raises(UserError, match=cause):
+        find_source(make(tmp_path, *names))
+
+
+def test_an_empty_class_is_named(tmp_path):
+    (tmp_path / "empty one").mkdir()
+    with pytest.raises(UserError, match="empty one holds no images"):
+        find_source(make(tmp_path, "a/1.png", "b/1.png"))
+
+
+def test_the_held_out_split_is_stratified_and_the_same_for_every_seed(accelerator, tmp_path, capsys):
+    folder = make(tmp_path, *(f"{name}/{i}.png" for name, n in dict(a=50, b=20, c=3, d=1).items() for i in range(n)))
+    one, other = (load_images(accelerator, DataOptions(data=folder, seed=seed), 4) for seed in (1, 2))
+    assert one.val.labels.bincount(minlength=4).tolist() == [5, 2, 1, 0]
+    assert sorted([*one.train.rows, *one.val.rows]) == list(range(74))
+    assert torch.equal(one.val.pixels, other.val.pixels)
+    assert "8 images are held out" in capsys.readouterr().out
+
+
+def test_the_decoded_cache_is_used_until_a_file_changes(accelerator, tmp_path, monkeypatch):
+    options = DataOptions(data=make(tmp_path, "train/a/1.png", "val/a/1.png", shade=10))
+    load_images(accelerator, options, 4)
+    with monkeypatch.context() as patch:
+        patch.setattr("trainkit.data.read_square", None)
+        assert load_images(accelerator, options, 4).train.pixels.unique().tolist() == [10]
+    make(tmp_path, "train/a/1.png", shade=20)
+    assert load_images(accelerator, options, 4).train.pixels.unique().tolist() == [20]
+
+
+def test_channel_statistics_are_those_of_the_pixels(accelerator):
+    images = load_images(accelerator, DataOptions(data="digits"), 8).train
+    pixels = images.pixels.numpy() / 255
+    np.testing.assert_allclose(channel_statistics(images), (pixels.mean((0, 1, 2)), pixels.std((0, 1, 2))), atol=1e-4)
+
+
+def test_an_epoch_repeats_no_example_and_every_seed_and_epoch_has_its_own_order():
+    def epoch(seed, number):
+        return tuple(torch.cat([global_batch(seed, 10 * number + step, 103, 10)[0] for step in range(1, 11)]).tolist())
+
+    orders = {epoch(seed, number) for seed in (0, 1) for number in (0, 1)}
+    assert len(orders) == 4
+    assert all(len(set(order)) == 100 for order in orders)

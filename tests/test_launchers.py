@@ -1,0 +1,121 @@
+"""The real launchers, and the package as it is installed."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from launching import ROOT, command, free_port, launch, refusal, results, wait_until
+
+SCRIPT = ROOT / "scripts" / "train_cifar.py"
+SHORT = ["--smoke", "--max-steps", 3]
+
+
+def accelerate(config, *more):
+    return ["accelerate", "launch", "--config_file", ROOT / "accelerate_configs" / f"{config}.yaml", *more]
+
+
+def test_the_four_gpu_config_runs_four_connected_cpu_processes(tmp_path):
+    output = command(*accelerate("4gpu"), SCRIPT, "--smoke", "--output-dir", tmp_path)
+    assert "no CUDA GPU found" in output
+    assert results(tmp_path)["num_processes"] == 4 and results(tmp_path)["accuracy"] > 0.8
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [["torchrun", "--standalone", "--nproc-per-node", 2], ["mpirun", "-n", 2, sys.executable]],
+    ids=["torchrun", "mpirun"],
+)
+def test_other_launchers_connect_their_processes(tmp_path, launcher):
+    if not shutil.which(launcher[0]):
+        pytest.skip(f"{launcher[0]} is not installed")
+    env = {"MASTER_PORT": str(free_port()), "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    command(*launcher, SCRIPT, *SHORT, "--output-dir", tmp_path, env=env)
+    assert (results(tmp_path)["num_processes"], results(tmp_path)["examples"]) == (2, 179)
+
+
+def test_two_machines_on_loopback_make_one_run(tmp_path):
+    launcher = accelerate("multinode", "--num_processes", 2, "--main_process_port", free_port(), "--machine_rank")
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda rank: command(*launcher, rank, SCRIPT, *SHORT, "--output-dir", tmp_path), range(2)))
+    assert (results(tmp_path)["num_processes"], results(tmp_path)["examples"]) == (2, 179)
+
+
+@pytest.mark.parametrize(("config", "number"), [("2cpu", signal.SIGKILL), ("cpu", signal.SIGTERM)])
+def test_workers_save_and_stop_when_their_launcher_is_ended(tmp_path, config, number):
+    words = [*accelerate(config), SCRIPT, "--smoke", "--max-steps", 10**6, "--save-every", 10**6, "--log-dir", tmp_path]
+    launcher = subprocess.Popen(list(map(str, words)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    log = tmp_path / "metrics.jsonl"
+    wait_until(lambda: launcher.poll() is not None or (log.exists() and log.stat().st_size))
+    workers = psutil.Process(launcher.pid).children()
+    launcher.send_signal(number)
+    launcher.wait()
+
+    def gone(worker):
+        try:
+            return worker.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(lambda: all(map(gone, workers)))
+    assert len(list(tmp_path.glob("checkpoints/step-*/progress.json"))) == 1
+
+
+def test_too_few_gpus_are_counted():
+    line = refusal(SCRIPT, *SHORT, processes=4, prelude="torch.cuda.device_count = lambda: 2")
+    assert "4 processes need 4 GPUs, and this machine has 2" in line
+
+
+def test_unconnected_processes_are_refused():
+    assert "not connected" in refusal(
+        SCRIPT, *SHORT, processes=2, prelude="import accelerate; accelerate.PartialState()"
+    )
+
+
+def test_sharded_training_is_refused():
+    assert "not FSDP" in refusal(SCRIPT, *SHORT, env={"ACCELERATE_USE_FSDP": "true"})
+
+
+def test_the_first_lines_give_the_real_precision():
+    assert "precision fp32" in launch(SCRIPT, *SHORT, "--mixed-precision", "fp16")
+    assert "precision bf16" in launch(SCRIPT, *SHORT, "--mixed-precision", "bf16")
+
+
+def test_a_copy_of_the_script_runs_from_another_folder(tmp_path):
+    command(sys.executable, shutil.copy(SCRIPT, tmp_path / "mine.py"), *SHORT, cwd=tmp_path)
+    (run,) = tmp_path.glob("runs/mine-smoke-*")
+    assert results(run)["steps"] == 3
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_the_installed_package_runs_without_a_checkout(tmp_path, route):
+    source, target = tmp_path / "source", tmp_path / "installed"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "tests", "*.egg-info", "__pyc*"))
+    pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    if route == "wheel":
+        command(*pip, "wheel", *offline, "--wheel-dir", tmp_path, source)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
+            command("git", *words, cwd=source)
+        package = f"git+{source.as_uri()}"
+    command(*pip, "install", *offline, "--target", target, package)
+    shutil.rmtree(source)
+
+    assert {path.name for path in (target / "bin").glob("*.py")} == {path.name for path in SCRIPT.parent.glob("*.py")}
+    for package in ("trainkit", "models", "configs"):
+        files = [path.relative_to(ROOT) for path in (ROOT / package).rglob("*") if path.suffix in (".py", ".yaml")]
+        assert [file for file in files if not (target / file).exists()] == []
+    env = {"PYTHONPATH": str(target), "PATH": f"{target / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    command("train_cifar.py", *SHORT, "--output-dir", "run", cwd=tmp_path, env=env)
+    assert results(tmp_path / "run")["steps"] == 3
+
+
+def test_requirements_and_package_ask_for_the_same_libraries():
+    listed = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if line[:1].isalpha()]
+    assert listed == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

@@ -1,0 +1,51 @@
+"""One row for each training script: exact resume, and the same training on any number of processes."""
+
+import pytest
+from launching import DIE, Job, after_step, assert_same_weights, launch, metrics, results
+
+# Each row: flags for a run of six steps, then those that switch off what depends on the process count.
+ROWS = {
+    "train_cifar.py": ("--crop-padding 1 --flip --base-lr 0.01", "--norm group"),
+}
+
+
+def flags_of(script, folder):
+    return [
+        "--smoke",
+        "--max-steps",
+        6,
+        "--save-every",
+        3,
+        "--log-every",
+        2,
+        *ROWS[script][0].split(),
+        "--log-dir",
+        folder,
+    ]
+
+
+@pytest.mark.parametrize("script", ROWS)
+@pytest.mark.parametrize("bits", [32, 3])
+def test_a_killed_run_resumes_to_the_same_bits_on_four_processes(script, bits, tmp_path):
+    whole, broken = ([*flags_of(script, tmp_path / name), "--quantization-bits", bits] for name in ("whole", "broken"))
+    launch(script, *whole, processes=4)
+    Job(script, *broken, processes=4, prelude=after_step(5, DIE)).wait()
+    assert "resuming from step 3" in launch(script, *broken, processes=4)
+    assert_same_weights(tmp_path / "whole", tmp_path / "broken")
+    assert metrics(tmp_path / "whole") == metrics(tmp_path / "broken")
+    assert ("bytes_sent_per_step" in results(tmp_path / "whole")) == (bits < 32)
+
+
+@pytest.mark.parametrize("script", ROWS)
+def test_one_two_and_four_processes_train_and_score_alike(script, tmp_path):
+    for processes, accum in [(1, 1), (2, 2), (4, 1)]:
+        flags = [*flags_of(script, tmp_path / str(processes)), *ROWS[script][1].split(), "--grad-accum", accum]
+        launch(script, *flags, processes=processes)
+    for other in (tmp_path / "2", tmp_path / "4"):
+        assert_same_weights(tmp_path / "1", other, tolerance=1e-4)
+        assert results(other)["examples"] == results(tmp_path / "1")["examples"]
+        for ours, theirs in zip(metrics(tmp_path / "1"), metrics(other), strict=True):
+            losses = [name for name in ours if "loss" in name or "L_" in name]
+            assert losses and [theirs[name] for name in losses] == pytest.approx(
+                [ours[name] for name in losses], rel=1e-3
+            )

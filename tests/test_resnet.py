@@ -1,0 +1,53 @@
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from torchvision.transforms.v2 import functional as TF
+
+from models.resnet import ResNet, ResNetConfig
+from trainkit import crop_and_flip, load_model, save_model
+
+CLASSES = tuple("abcdefghij")
+
+
+@pytest.mark.parametrize("side", [32, 40])
+def test_logits_and_gradients_are_those_of_torchvisions_resnet18(side):
+    config = ResNetConfig(CLASSES, mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.4))
+    ours, theirs = ResNet(config).double(), torchvision.models.resnet18(num_classes=10).double()
+    ours.load_state_dict(theirs.state_dict())
+    images, labels = torch.randint(256, (4, 3, side, side), dtype=torch.uint8), torch.arange(4)
+    logits = ours(images), theirs(TF.normalize(images.double() / 255, config.mean, config.std))
+    for each in logits:
+        F.cross_entropy(each, labels).backward()
+    torch.testing.assert_close(*logits, atol=1e-5, rtol=1e-5)
+    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (ours, theirs)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("stem", ["imagenet", "cifar"])
+@pytest.mark.parametrize("norm", ["batch", "group"])
+def test_a_step_runs_on_the_meta_device(stem, norm):
+    model = ResNet(ResNetConfig(CLASSES, stem=stem, norm=norm)).to("meta", memory_format=torch.channels_last)
+    images = torch.empty(4, 3, 32, 32, dtype=torch.uint8, device="meta")
+    logits = model(crop_and_flip(images, torch.empty(4, 8, device="meta"), 4, True))
+    logits.sum().backward()
+    assert logits.shape == (4, 10)
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(("padding", "flip"), [(4, True), (2, False), (0, True)])
+def test_batched_augmentation_equals_torchvisions_image_by_image(padding, flip):
+    images, noise = torch.randint(256, (64, 3, 12, 12), dtype=torch.uint8), torch.rand(64, 8)
+    augmented = crop_and_flip(images, noise, padding, flip)
+    assert augmented.is_contiguous(memory_format=torch.channels_last)
+    for image, (across, down, mirror, *_), ours in zip(images, noise.tolist(), augmented, strict=True):
+        window = TF.crop(TF.pad(image, padding), int(down * (2 * padding + 1)), int(across * (2 * padding + 1)), 12, 12)
+        assert torch.equal(ours, TF.horizontal_flip(window) if flip and mirror < 0.5 else window)
+
+
+def test_a_saved_model_loads_with_one_call(tmp_path):
+    model = ResNet(ResNetConfig(("é", "b"), mean=(0.1, 0.2, 0.3), width=4)).to(memory_format=torch.channels_last).eval()
+    save_model(model, tmp_path)
+    loaded, images = load_model(tmp_path, ResNet), torch.randint(256, (2, 3, 32, 32))
+    assert loaded.config == model.config
+    torch.testing.assert_close(loaded(images), model(images))

@@ -1,0 +1,148 @@
+"""Named sets, parquet files and the hub. Downloads come from a stand-in on loopback."""
+
+import functools
+import gzip
+import hashlib
+import http.server
+import io
+import pickle
+import struct
+import tarfile
+import threading
+import zipfile
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from launching import free_port
+from PIL import Image
+from torchvision.datasets import CIFAR10, FashionMNIST, Omniglot
+
+from trainkit import DataOptions, UserError, load_images, parse_options
+from trainkit.sources import find_source
+
+PIXELS = np.random.default_rng(0).integers(256, size=(6, 32, 32, 3), dtype=np.uint8)
+
+
+def md5(content):
+    return hashlib.md5(content).hexdigest()
+
+
+def png(pixels):
+    Image.fromarray(pixels).save(stream := io.BytesIO(), "PNG")
+    return stream.getvalue()
+
+
+@pytest.fixture
+def site(tmp_path):
+    """A folder and the address that serves it."""
+    (folder := tmp_path / "site").mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield folder, f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
+def test_cifar_is_downloaded_and_then_found_by_its_contents(site, tmp_path, monkeypatch, accelerator):
+    planes = PIXELS.transpose(0, 3, 1, 2).reshape(6, -1)
+    files = {
+        "data_batch_1": pickle.dumps({"data": planes[:4], "labels": [0, 1, 1, 0]}),
+        "test_batch": pickle.dumps({"data": planes[4:], "labels": [1, 0]}),
+        "batches.meta": pickle.dumps({"label_names": ["cat", "dog"]}),
+    }
+    with tarfile.open(archive := site[0] / "cifar.tar.gz", "w:gz") as tar:
+        for name, content in files.items():
+            member = tarfile.TarInfo(f"cifar-10-batches-py/{name}")
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    monkeypatch.setattr(CIFAR10, "url", site[1] + archive.name)
+    monkeypatch.setattr(CIFAR10, "tgz_md5", md5(archive.read_bytes()))
+    monkeypatch.setattr(CIFAR10, "train_list", [["data_batch_1", md5(files["data_batch_1"])]])
+    monkeypatch.setattr(CIFAR10, "test_list", [["test_batch", md5(files["test_batch"])]])
+    monkeypatch.setitem(CIFAR10.meta, "md5", md5(files["batches.meta"]))
+
+    root = tmp_path / "cifar100"  # a misleading name
+    data = load_images(accelerator, parse_options(DataOptions, {}, argv=["--dataset-dir", str(root)]), 32)
+    assert (data.classes, data.val.labels.tolist()) == (("cat", "dog"), [1, 0])
+    assert (data.train.pixels.numpy() == PIXELS[:4]).all()
+
+    archive.unlink()
+    assert parse_options(DataOptions, {}, argv=["--dataset-dir", str(root)]).data == str(root)
+    assert find_source(str(root)).identity == find_source(str(root / "cifar-10-batches-py")).identity == "cifar10"
+
+
+def test_fashion_mnist_loads_from_a_mirror_or_a_folder_of_its_archives(site, tmp_path, monkeypatch):
+    resources = []
+    for split in ("train", "t10k"):
+        images = struct.pack(">4i", 2051, 6, 28, 28) + PIXELS[:, :28, :28, 0].tobytes()
+        for name, content in {"images-idx3": images, "labels-idx1": struct.pack(">2i6B", 2049, 6, *range(6))}.items():
+            (file := site[0] / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(content))
+            resources.append((file.name, md5(file.read_bytes())))
+    monkeypatch.setattr(FashionMNIST, "resources", resources)
+    monkeypatch.setattr(FashionMNIST, "mirrors", [site[1]])
+    downloaded = find_source("fashion-mnist", str(tmp_path / "sets"))
+    monkeypatch.setattr(FashionMNIST, "mirrors", [])
+    for source in (downloaded, find_source(str(site[0]))):
+        assert (source.train.items == PIXELS[:, :28, :28, 0]).all()
+        assert source.classes[source.val.labels[1]] == "Trouser"
+
+
+def test_omniglot_pools_its_sets_and_knows_the_evaluation_classes(site, tmp_path, monkeypatch):
+    for name, alphabet in {"images_background": "Latin", "images_evaluation": "Angelic"}.items():
+        with zipfile.ZipFile(file := site[0] / f"{name}.zip", "w") as archive:
+            for index in range(4):
+                archive.writestr(f"{name}/{alphabet}/character0{index // 2}/{index}.png", png(PIXELS[index]))
+        monkeypatch.setitem(Omniglot.zips_md5, name, md5(file.read_bytes()))
+    monkeypatch.setattr(Omniglot, "download_url_prefix", site[1])
+    source = find_source("omniglot", str(tmp_path / "sets"))
+    assert source.train.labels.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert source.unseen_classes == ("Angelic/character00", "Angelic/character01") == source.classes[:2]
+
+
+def test_a_failed_download_names_the_way_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(CIFAR10, "url", f"http://127.0.0.1:{free_port()}/cifar.tar.gz")
+    with pytest.raises(UserError, match=r"could not be downloaded .*--dataset-dir"):
+        find_source("cifar10", str(tmp_path))
+
+
+def table(rows, labels):
+    features = datasets.Features(
+        coarse_label=datasets.ClassLabel(names=["x"]),
+        img=datasets.Image(),
+        fine_label=datasets.ClassLabel(names=["zebra", "ant"]),
+    )
+    columns = {"coarse_label": [0] * len(rows), "img": [{"bytes": png(row), "path": None} for row in rows]}
+    return datasets.Dataset.from_dict({**columns, "fine_label": labels}, features)
+
+
+def test_parquet_shards_load_with_their_class_names(accelerator, tmp_path):
+    (folder := tmp_path / "test [set]" / "data").mkdir(parents=True)
+    for name, rows in {"train-0-of-2": [0, 1], "train-1-of-2": [2, 3], "Test-0-of-1": [4, 5]}.items():
+        with (folder / f"{name}.parquet").open("wb") as file:
+            table(PIXELS[rows], [1, 0]).to_parquet(file)
+    data = load_images(accelerator, DataOptions(data=str(folder.parent)), 32)
+    assert (data.classes, data.train.labels.tolist()) == (("zebra", "ant"), [1, 0, 1, 0])
+    assert (data.train.pixels.numpy() == PIXELS[:4]).all() and (data.val.pixels.numpy() == PIXELS[4:]).all()
+
+
+def test_plain_parquet_with_bytes_and_text_labels_loads_and_a_bad_row_is_named(accelerator, tmp_path):
+    pq.write_table(pa.table({"image": [png(PIXELS[0]), b"junk"], "label": ["dog", "cat"]}), tmp_path / "all.parquet")
+    source = find_source(str(tmp_path))
+    assert (source.classes, source.train.labels.tolist()) == (("cat", "dog"), [1, 0])
+    with pytest.raises(UserError, match="row 1 of the train split"):
+        load_images(accelerator, DataOptions(data=str(tmp_path)), 32)
+
+
+def test_a_hub_set_with_hidden_test_labels_is_not_scored_on_them(monkeypatch):
+    hub = {"owner/set": {"train": table(PIXELS[:4], [0, 1, 1, 0]), "test": table(PIXELS[4:], [-1, -1])}}
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, cache_dir: hub[name])
+    source = find_source("owner/set")
+    assert (source.train.labels.tolist(), source.val) == ([0, 1, 1, 0], None)
+
+
+def test_a_name_that_is_neither_folder_nor_hub_set_says_both():
+    with pytest.raises(UserError, match="no folder here, and loading it from the hub failed"):
+        find_source("nobody/nothing")

@@ -1,0 +1,122 @@
+"""Which examples each process sees: in training a function of the seed and the step, in evaluation each one once."""
+
+import math
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import send_to_device
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from trainkit.errors import UserError
+from trainkit.loop import steps
+from trainkit.options import TrainOptions
+from trainkit.seeds import generator
+from trainkit.state import Run
+
+NOISE_COLUMNS = 8
+Taken = TypeVar("Taken", covariant=True)
+
+
+class Examples(Protocol[Taken]):
+    """A set that hands out whole batches, such as an ImageSet."""
+
+    @property
+    def streamed(self) -> bool: ...
+    def __len__(self) -> int: ...
+    def take(self, indices: Tensor, noise: Tensor) -> Taken: ...
+
+
+def run_length(options: TrainOptions, examples: int) -> tuple[int, int]:
+    """Optimiser steps in the run, and in one epoch. An epoch drops the examples that do not fill a batch."""
+    per_epoch = examples // options.batch_size
+    if per_epoch == 0:
+        raise UserError(f"--batch-size {options.batch_size} is more than the {examples} training examples: lower it")
+    return options.max_steps or math.ceil(round(options.epochs * per_epoch, 6)), per_epoch
+
+
+@lru_cache(maxsize=1)
+def _epoch_order(seed: int, epoch: int, examples: int) -> Tensor:
+    return torch.randperm(examples, generator=generator(seed, "order", epoch))
+
+
+def global_batch(seed: int, step: int, examples: int, batch_size: int) -> tuple[Tensor, Tensor]:
+    """The indices and noise of the whole batch of `step`, which counts from 1."""
+    epoch, position = divmod(step - 1, examples // batch_size)
+    indices = _epoch_order(seed, epoch, examples)[position * batch_size : (position + 1) * batch_size]
+    return indices, torch.rand(batch_size, NOISE_COLUMNS, generator=generator(seed, "noise", step))
+
+
+@dataclass
+class _Shares(Dataset, Generic[Taken]):
+    """Item n is this process's micro-batches for step n."""
+
+    examples: Examples[Taken]
+    options: TrainOptions
+    rank: int
+    processes: int
+
+    def __getitem__(self, step: int) -> list[Taken]:
+        whole = global_batch(self.options.seed, step, len(self.examples), self.options.batch_size)
+        indices, noise = (part.chunk(self.processes)[self.rank].chunk(self.options.grad_accum) for part in whole)
+        return list(map(self.examples.take, indices, noise))
+
+
+def train_batches(run: Run, examples: Examples[Taken]) -> Iterator[tuple[int, list[Taken]]]:
+    """Yields each step that is left, with this process's micro-batches on the device.
+
+    A step that was stopped during its evaluation comes again with no micro-batches, as it is trained already.
+    """
+    accelerator, trained = run.accelerator, run.progress.step
+    shares = _Shares(examples, run.options, accelerator.process_index, accelerator.num_processes)
+    sampler = range(trained + 1, run.total_steps + 1)
+    settings = _loader_settings(accelerator, examples, run.options.workers)
+    loader = iter(DataLoader(shares, batch_size=None, sampler=sampler, **settings))
+    for step in steps(run):
+        yield step, send_to_device(next(loader), accelerator.device, non_blocking=True) if step > trained else []
+
+
+@dataclass
+class _InOrder(Dataset, Generic[Taken]):
+    examples: Examples[Taken]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitems__(self, indices: list[int]) -> Taken:
+        return self.examples.take(torch.tensor(indices), torch.full((len(indices), NOISE_COLUMNS), 0.5))
+
+
+def eval_loader(accelerator: Accelerator, examples: Examples[Any], batch_size: int, workers: int = 0) -> DataLoader:
+    """A loader to `prepare`, of about `batch_size` examples over all processes.
+
+    Prepared, it fills its last batch with repeats. `gather_for_metrics` drops them if it is called inside the loop,
+    on tensors with one row per example.
+    """
+    share = math.ceil(min(batch_size, len(examples)) / accelerator.num_processes)
+    return DataLoader(_InOrder(examples), batch_size=share, **_loader_settings(accelerator, examples, workers))
+
+
+def _loader_settings(accelerator: Accelerator, examples: Examples[Any], workers: int) -> dict[str, Any]:
+    return {
+        "num_workers": workers if examples.streamed else 0,
+        "pin_memory": examples.streamed and accelerator.device.type == "cuda",
+        "collate_fn": _unchanged,
+        "worker_init_fn": _ignore_stop_signals,
+        "generator": torch.Generator(),  # a loader without one draws from the global stream when it starts
+    }
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    """Schedulers signal every process of a job, and a dead worker would crash its owner before that has saved."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,0 +1,36 @@
+"""What a launcher tells a process through its environment."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+# torch's name for each number, then Open MPI's and MPICH's.
+MPI_NAMES = {
+    "WORLD_SIZE": ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"),
+    "RANK": ("OMPI_COMM_WORLD_RANK", "PMI_RANK"),
+    "LOCAL_WORLD_SIZE": ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"),
+    "LOCAL_RANK": ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"),
+}
+
+
+def adopt_mpi_ranks() -> None:
+    """Give mpirun's numbers torch's names. Accelerate reads mpirun's own on CPUs only."""
+    found = {ours: os.environ[name] for ours, names in MPI_NAMES.items() for name in names if name in os.environ}
+    if "WORLD_SIZE" in os.environ or int(found.get("WORLD_SIZE", "1")) == 1:
+        return
+    os.environ.update(found)
+    os.environ.setdefault("MASTER_PORT", "29500")
+    if found.get("LOCAL_WORLD_SIZE") == found["WORLD_SIZE"]:
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+
+
+def launcher_pid() -> int | None:
+    """The parent's id if it is a launcher. A shell is not one: a job under nohup must outlive it."""
+    launchers = {"accelerate", "accelerate-launch", "accelerate.commands.launch", "accelerate.commands.accelerate_cli"}
+    parent = psutil.Process().parent()
+    if parent is None or parent.uids().real != os.getuid():
+        return None
+    if "TORCHELASTIC_RUN_ID" in os.environ or any(Path(word).name in launchers for word in parent.cmdline()[:3]):
+        return parent.pid
+    return None
