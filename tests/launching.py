@@ -150,13 +150,16 @@ register_optimizer_step_post_hook(hook)
 
 DIE = "os.kill(os.getpid(), signal.SIGKILL)"
 
-# Accelerate makes no loss scaler on a CPU, so this prelude plants one.
+# Accelerate makes no loss scaler on a CPU, so this prelude plants one. The gradient passes through fp16, and so
+# overflows whenever the scale is above 2**15.
 WITH_SCALER = """
 import accelerate
 construct = accelerate.Accelerator.__init__
 def with_scaler(self, *args, **kwargs):
     construct(self, *args, **kwargs)
-    self.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-50, growth_interval=4)
+    self.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**17, growth_interval=4)
+    scale = self.scaler.scale
+    self.scaler.scale = lambda loss: scale(loss.half().float())
 accelerate.Accelerator.__init__ = with_scaler
 """
 

@@ -273,7 +273,7 @@ def test_non_finite_numbers_on_one_rank_stop_all_and_replace_nothing(stopped, fa
 
 def test_an_overflow_that_the_scaler_handles_does_not_stop_the_run(tmp_path):
     train(tmp_path / "whole", "--base-lr", 0.2, prelude=WITH_SCALER, processes=2)
-    assert torch.load(tmp_path / "whole" / "checkpoints" / "step-14" / "scaler.pt")["scale"] < 2.0**127
+    assert torch.load(tmp_path / "whole" / "checkpoints" / "step-14" / "scaler.pt")["scale"] < 2.0**17
     assert metrics(tmp_path / "whole")[-1]["loss"] < metrics(tmp_path / "whole")[0]["loss"]
     for more in (["--stop-after", 7], []):
         train(tmp_path / "broken", "--base-lr", 0.2, *more, prelude=WITH_SCALER, processes=2)

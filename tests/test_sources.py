@@ -84,7 +84,7 @@ def test_fashion_mnist_loads_from_a_mirror_or_a_folder_of_its_archives(site, tmp
     monkeypatch.setattr(FashionMNIST, "resources", resources)
     monkeypatch.setattr(FashionMNIST, "mirrors", [site[1]])
     downloaded = find_source("fashion-mnist", str(tmp_path / "sets"))
-    monkeypatch.setattr(FashionMNIST, "mirrors", [])
+    monkeypatch.setattr(FashionMNIST, "mirrors", [site[1] + "gone/"])
     for source in (downloaded, find_source(str(site[0]))):
         assert (source.train.items == PIXELS[:, :28, :28, 0]).all()
         assert source.classes[source.val.labels[1]] == "Trouser"
