@@ -28,6 +28,7 @@ class Comparison(NamedTuple):
     ours: Callable[[], Any]
     precision: str = "fp32"
     rounds: int = 7
+    profiled: bool = True  # false leaves out memory and FLOPs, which take minutes to count over very many small calls
 
 
 def autocast(precision: str) -> AbstractContextManager[Any]:
@@ -82,8 +83,8 @@ def measure(comparison: Comparison) -> str:
     """One row of the table."""
     sides = comparison.baseline, comparison.ours
     sides[0]()  # this and the FLOP count warm both up
-    work = flops(comparison.ours)
-    memory = [f"{peak_bytes(side) / 2**20:,.0f} MiB" for side in sides]
+    work = flops(comparison.ours) if comparison.profiled else sides[1]()
+    memory = [f"{peak_bytes(side) / 2**20:,.0f} MiB" if comparison.profiled else "" for side in sides]
     pairs = [[seconds(side) for side in sides] for _ in range(comparison.rounds)]
     times = [statistics.median(column) for column in zip(*pairs, strict=True)]
     ratios = [baseline / ours for baseline, ours in pairs]
@@ -93,6 +94,6 @@ def measure(comparison: Comparison) -> str:
         *(f"{1000 * each:,.0f} ms" for each in times),
         f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})",
         *memory,
-        f"{work / times[1] / matmul_rate(comparison.precision):.0%}",
+        f"{work / times[1] / matmul_rate(comparison.precision):.0%}" if comparison.profiled else "",
     ]
     return f"| {' | '.join(cells)} |"

@@ -102,6 +102,13 @@ def eval_loader(accelerator: Accelerator, examples: Examples[Any], batch_size: i
     return DataLoader(_InOrder(examples), batch_size=share, **_loader_settings(accelerator, examples, workers))
 
 
+def index_loader(accelerator: Accelerator, count: int, batch_size: int) -> DataLoader:
+    """The numbers below `count`, as `eval_loader` would deal out examples."""
+    share = math.ceil(min(batch_size, count) / accelerator.num_processes)
+    indices: Any = range(count)
+    return DataLoader(indices, batch_size=share, collate_fn=torch.tensor, generator=torch.Generator())
+
+
 def _loader_settings(accelerator: Accelerator, examples: Examples[Any], workers: int) -> dict[str, Any]:
     return {
         "num_workers": workers if examples.streamed else 0,

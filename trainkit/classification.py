@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainkit.data import ImageData, ImageSet
 from trainkit.errors import UserError, rank, say
-from trainkit.files import replacing
+from trainkit.files import folder_name, replacing
 
 
 def images_to_score(data: ImageData, classes: Sequence[str], trained_on: str) -> ImageSet:
@@ -21,9 +21,10 @@ def images_to_score(data: ImageData, classes: Sequence[str], trained_on: str) ->
         say(f"note: the model was not trained on this data, so all its {len(images):,} images are scored")
     if not data.classes:
         raise UserError("--data has no labels to score against: give each class a folder, or use --predict")
-    if unknown := [name for name in data.classes if name not in classes]:
+    known = {spelt(name): index for spelt in (folder_name, str) for index, name in enumerate(classes)}
+    if unknown := [name for name in data.classes if name not in known]:
         raise UserError(f"--data has the class {unknown[0]!r}, which the model does not: give the data it knows")
-    positions = torch.tensor([classes.index(name) for name in data.classes], device=images.labels.device)
+    positions = torch.tensor([known[name] for name in data.classes], device=images.labels.device)
     return replace(images, labels=positions[images.labels])
 
 

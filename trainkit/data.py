@@ -141,10 +141,11 @@ def load_images(
     )
 
 
-def load_unlabelled(path: str, side: int) -> ImageSet:
+def load_unlabelled(path: str, side: int, resample: Image.Resampling = Image.Resampling.LANCZOS) -> ImageSet:
     """An image file, or all those below a folder. The set's `items` are their paths."""
     files = image_files(Path(path).expanduser())
-    return ImageSet(files, np.arange(len(files)), torch.zeros(len(files), dtype=torch.long), Framing(side))
+    labels = torch.zeros(len(files), dtype=torch.long)
+    return ImageSet(files, np.arange(len(files)), labels, Framing(side, resample=resample))
 
 
 def hold_out(labels: Tensor) -> tuple[Tensor, Tensor]:

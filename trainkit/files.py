@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -71,3 +72,8 @@ def read_json(path: Path) -> dict[str, Any]:
             "upgrade accelerate-vision"
         )
     return value
+
+
+def folder_name(text: str) -> str:
+    """`text` as one visible folder's name. Slashes and the like are percent-encoded, so different texts stay apart."""
+    return re.sub(r"[/\\%\x00-\x1f]|^\.", lambda found: f"%{ord(found[0]):02X}", text)

@@ -11,9 +11,11 @@ from typing import Any, NoReturn
 import torch
 from accelerate.tracking import filter_trackers
 from torch import Tensor
+from torchvision.utils import make_grid
 
 from trainkit.errors import UserError, blame
 from trainkit.files import replacing
+from trainkit.pictures import save_grid
 from trainkit.state import Run
 
 
@@ -38,7 +40,8 @@ def collect(run: Run) -> None:
 
 def check_weights(run: Run) -> None:
     """The loss is computed before the update, so it can be finite on the very step that ruins the weights."""
-    finite = [value.isfinite().all() for value in run.model.state_dict().values() if value.is_floating_point()]
+    finite = [value.isfinite().all() for value in run.model.parameters()]
+    finite += [(value < math.inf).all() for value in run.model.buffers()]  # an attention mask may hold -inf
     if run.accelerator.reduce((~torch.stack(finite)).sum().float(), "sum") > 0:
         stop_diverged(run, "a weight")
 
@@ -57,6 +60,16 @@ def log_evaluation(run: Run, scores: Mapping[str, Any], prefix: str = "val_") ->
             stop_diverged(run, f"the evaluation's {name}")
     run.progress.scores, run.progress.scored_step = dict(scores), run.progress.step
     run.row |= {prefix + name: value for name, value in scores.items() if name != "examples"}
+
+
+def log_picture(run: Run, name: str, images: Tensor, columns: int = 8) -> None:
+    """A grid of uint8 images, to pictures/ and TensorBoard. Only the main process writes."""
+    if not run.accelerator.is_main_process:
+        return
+    save_grid(images, run.folder / "pictures" / f"{name}-{run.progress.step:07}.png", columns)
+    for tracker in run.accelerator.trackers:
+        if tracker.name == "tensorboard":
+            tracker.writer.add_image(name, make_grid(images.cpu(), nrow=columns), run.progress.step)
 
 
 def write_row(run: Run, values: Mapping[str, float]) -> dict[str, Any]:

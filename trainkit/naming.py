@@ -79,5 +79,21 @@ def unclaimed(folder: Path, names: tuple[str, ...]) -> Path:
     return folder
 
 
+def claim_output(accelerator: Accelerator, options: LaunchOptions, names: tuple[str, ...]) -> Path:
+    """The output folder of a script that trains nothing. Only the same command may write `names` there again."""
+
+    def claim(folder: Path) -> Path:
+        mark, command = folder / f".{script_name()}-output", digest(training_options(options))
+        taken = [name for name in (*names, "run.json") if (folder / name).exists()]
+        with blame(f"--output-dir {folder}", OSError):
+            if taken and not (mark.exists() and mark.read_text() == command):
+                raise UserError(f"{folder} already holds {taken[0]} from another command: choose another --output-dir")
+            folder.mkdir(parents=True, exist_ok=True)
+            mark.write_text(command)
+        return folder
+
+    return on_main(accelerator, claim, output_folder(accelerator, options))
+
+
 def _word(path: str) -> str:
     return re.sub(r"[^\w.]+", "-", Path(path).expanduser().resolve().name)[:40]

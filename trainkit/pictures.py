@@ -1,15 +1,18 @@
 """The PNGs of a run. matplotlib is slow to import, so it is imported when one is drawn."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from zipfile import ZipFile
 
+from numpy.lib.format import write_array_header_1_0
 from PIL import Image
 from torch import Tensor
 from torchvision.utils import make_grid
 
-from trainkit.errors import rank
+from trainkit.errors import blame, rank
 from trainkit.files import replacing
 
 NOT_PLOTTED = ("step", "epoch", "images_per_second", "episodes_per_second", "bytes_sent_per_step")
@@ -94,3 +97,20 @@ def save_grid(images: Tensor, path: Path, columns: int = 8) -> None:
     zoom = max(1, 64 // images.shape[-1])
     with replacing(path) as draft:
         grid.resize((grid.width * zoom, grid.height * zoom), Image.Resampling.NEAREST).save(draft)
+
+
+def save_image(image: Tensor, path: Path) -> None:
+    """(3, height, width) uint8 as a PNG. Only the main process writes."""
+    if rank() == 0:
+        with blame(f"cannot write {path}", OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image.permute(1, 2, 0).cpu().numpy()).save(path)
+
+
+@contextmanager
+def writing_npz(path: Path, count: int, side: int) -> Iterator[IO[bytes]]:
+    """An .npz whose `arr_0` is (count, side, side, 3) uint8. Write each image's bytes in turn; none stays in memory."""
+    header = {"descr": "|u1", "fortran_order": False, "shape": (count, side, side, 3)}
+    with replacing(path) as draft, ZipFile(draft, "w") as npz, npz.open("arr_0.npy", "w", force_zip64=True) as array:
+        write_array_header_1_0(array, header)
+        yield array

@@ -23,7 +23,6 @@ from trainkit.naming import output_folder, script_name
 from trainkit.options import TrainOptions, defaults_of, flag, training_options
 from trainkit.pictures import plot_curves
 from trainkit.state import Run
-from trainkit.weights import save_model
 
 OUR_NAMES = ("metrics.jsonl", "results.json", "checkpoints", "model", "best", "finished", "pictures", "logs", DRAFTS)
 LIBRARIES = ("torch", "torchvision", "accelerate", "transformers", "datasets", "safetensors", "numpy", "pillow")
@@ -121,7 +120,7 @@ def _check_same_run(run: Run, stored: dict[str, Any], data: str) -> None:
         f"{flag(name)} was {old[name]}, is now {new[name]}" for name in new if digest(old[name]) != digest(new[name])
     ]
     if not changes and stored["data_identity"] != data:
-        changes = [f"the contents of --data {run.options.data} have changed"]
+        changes = [f"the contents of --data {run.options.data}, or of another input, have changed"]
     if changes:
         raise UserError(
             f"{run.folder} holds another experiment ({'; '.join(changes)}): undo that, or use a new --output-dir"
@@ -167,12 +166,13 @@ def keep_best(run: Run, metric: str, *, higher_is_better: bool) -> None:
 
 def _publish_model(run: Run, name: str) -> None:
     with drafting(run, name) as draft:
-        save_model(run.model, draft)
+        run.save_model(run.model, draft)
         if not (run.folder / name).exists():
             publish(draft, run.folder / name)
             return
-        for file in list(draft.iterdir()):  # only the weights differ, so the folder is whole at every moment
-            publish(file, run.folder / name / file.name)
+        # Only the weights differ, so the folder is whole at every moment.
+        for file in list(filter(Path.is_file, draft.rglob("*"))):
+            publish(file, run.folder / name / file.relative_to(draft))
 
 
 def finish_run(run: Run, **figures: Any) -> None:

@@ -1,6 +1,7 @@
 """What is known about a run in progress. Only data; the functions that act on it are in the modules around it."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from trainkit.allreduce import Compression
 from trainkit.options import TrainOptions
+from trainkit.weights import save_model
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Run:
     model: nn.Module  # as it was before `prepare`
     total_steps: int
     steps_per_epoch: int
+    save_model: Callable[[Any, Path], None] = save_model  # writes model/ and best/
     progress: Progress = field(default_factory=Progress)
     clock: Clock = field(default_factory=Clock)
     recorded: dict[str, list[Tensor]] = field(default_factory=dict)  # on the device, not yet in progress.totals

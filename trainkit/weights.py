@@ -15,11 +15,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def save_model(model: nn.Module, folder: Path) -> None:
-    """Save any module, with its `config` if that is a dataclass. One with a `save_pretrained` saves itself."""
+    """Save any module, with its `config` if that is a dataclass."""
     folder.mkdir(parents=True, exist_ok=True)
-    if callable(save := getattr(model, "save_pretrained", None)):
-        save(folder)
-        return
     config: Any = getattr(model, "config", None)
     settings = asdict(config) if is_dataclass(config) and not isinstance(config, type) else {}
     # Copies, because safetensors takes neither channels-last nor shared tensors.

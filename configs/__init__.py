@@ -1,0 +1,1 @@
+"""The YAML presets of ImageGPT and of meta-learning, found by name."""

@@ -1,0 +1,182 @@
+#!/usr/bin/env python
+"""Pretrain ImageGPT (Chen et al. 2020) to predict each pixel of an image from those before it.
+
+    python scripts/pretrain_imagegpt.py --smoke
+    python scripts/pretrain_imagegpt.py --config laptop
+    accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/pretrain_imagegpt.py --config s
+    python scripts/pretrain_imagegpt.py --init-from openai/imagegpt-small --data my_photos --learning-rate 1e-4
+
+The loss starts at ln(colours) nats per token. The run's model/ folder is a transformers checkpoint, and the same
+command resumes a stopped run. docs/imagegpt.md has the figures.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from PIL.Image import Resampling
+from torch import Tensor, nn
+
+import trainkit as tk
+from models.imagegpt import ImageGPT, ImageGPTConfig
+from trainkit import common, option
+from trainkit.imagegpt import fit_palette, load_imagegpt, read_palette, save_imagegpt
+
+SHAPE = ("image_size", "n_clusters", "hidden_size", "n_layers", "n_heads")
+DROPOUTS = ("embed_pdrop", "attn_pdrop", "resid_pdrop", "mlp_pdrop")
+
+
+@dataclass
+class Options(tk.TrainOptions):
+    config: str | None = option(None, "laptop (the defaults), xs, s, m, l, or a YAML file of options", free=True)
+    init_from: str | None = option(None, "a run, a transformers folder or a hub id; it brings its shape and palette")
+    image_size: int = common("image_size", 16, "--n-pixels")
+    batch_size: int = common("batch_size", 32)
+    epochs: float = common("epochs", 1.0)
+    max_steps: int | None = common("max_steps", None, "--total-steps")
+    n_clusters: int = option(32, "colours in the palette", low=2, high=2**15 - 1)
+    clusters: str | None = option(None, "a (colours, 3) .npy palette; by default k-means fits one")
+    clusters_range: Literal["unit", "signed", "bytes"] | None = option(None, "its values: [0, 1], [-1, 1] or [0, 255]")
+    hidden_size: int = option(64, "the model's width", low=1, high=2**14)
+    n_layers: int = option(4, "transformer blocks", low=1, high=1000)
+    n_heads: int = option(2, "attention heads; must divide the width", low=1)
+    embed_pdrop: float = option(0.0, "dropout on the embeddings", low=0, high=1)
+    attn_pdrop: float = option(0.0, "dropout on the attention weights; on a CPU this rules out fusing", low=0, high=1)
+    resid_pdrop: float = option(0.0, "dropout on the attention's output", low=0, high=1)
+    mlp_pdrop: float = option(0.0, "dropout on the MLP's output", low=0, high=1)
+    learning_rate: float = option(5e-3, "peak rate, which a cosine then takes to 0", "--lr", above=0)
+    warmup_steps: int = option(100, "steps over which the rate rises", low=0)
+    weight_decay: float = option(0.0, "on the linear layers' weights", low=0)
+    betas: list[float] = option([0.9, 0.95], "AdamW's two betas", low=0, high=0.999999)
+    flip: bool = option(False, "mirror half of the training images")
+    activation_checkpointing: bool = option(False, "recompute each block in backward, to save memory", free=True)
+    samples: int = option(16, "images to draw at each evaluation", low=0, high=1024, free=True)
+    device: str | None = option(None, "cpu means --cpu; accelerate launch --gpu_ids chooses GPUs", free=True)
+
+
+SMOKE = dict(data="digits", image_size=8, n_clusters=8, hidden_size=32, n_layers=2, epochs=2, warmup_steps=10)
+
+
+def read_options() -> Options:
+    """A flag beats --config, which beats the shape of --init-from."""
+    typed, preset = tk.parse_options(Options, SMOKE), {}
+    if typed.config:
+        path = tk.find_preset(typed.config, "imagegpt")
+        preset = tk.as_options(Options, {k: v for k, v in tk.read_yaml(path).items() if k != "name"}, path)
+    options = tk.parse_options(Options, SMOKE, preset)
+    if options.init_from:
+        source = load_imagegpt(options.init_from).config
+        options = tk.parse_options(Options, SMOKE, {name: getattr(source, name) for name in SHAPE} | preset)
+        for name in SHAPE:
+            if (ours := getattr(options, name)) != (theirs := getattr(source, name)):
+                raise tk.UserError(f"--init-from has {name} {theirs}, and this run asks for {ours}: leave that out")
+        if options.clusters:
+            raise tk.UserError("--init-from brings the palette that its weights were trained with: drop --clusters")
+    if options.hidden_size % options.n_heads:
+        raise tk.UserError(f"--n-heads {options.n_heads} does not divide --hidden-size {options.hidden_size}")
+    if len(options.betas) != 2:
+        raise tk.UserError(f"--betas takes two numbers, not {len(options.betas)}")
+    if options.device not in (None, "cpu"):
+        raise tk.UserError(f"--device {options.device}: choose GPUs with accelerate launch --gpu_ids {options.device}")
+    options.cpu |= options.device == "cpu"
+    return options
+
+
+def build_model(accelerator: Accelerator, options: Options, images: tk.ImageSet) -> ImageGPT:
+    if options.init_from:
+        return load_imagegpt(options.init_from, **{name: getattr(options, name) for name in DROPOUTS}).train()
+    if not tk.needs_first_weights(accelerator, options):
+        palette = None  # the checkpoint has it
+    elif options.clusters:
+        palette = read_palette(options.clusters, options.clusters_range, options.n_clusters)
+    else:
+        palette = tk.on_main(accelerator, fit_palette, images, options.n_clusters)
+    return ImageGPT(ImageGPTConfig(**{name: getattr(options, name) for name in SHAPE + DROPOUTS}), palette)
+
+
+def learning_rate(options: Options, step: int, total_steps: int) -> float:
+    """Steps count from 1, and none of them has a rate of 0."""
+    if step <= options.warmup_steps:
+        return options.learning_rate * step / options.warmup_steps
+    progress = (step - 1 - options.warmup_steps) / (total_steps - options.warmup_steps)
+    return options.learning_rate * (1 + math.cos(math.pi * progress)) / 2
+
+
+def image_losses(net: nn.Module, tokens: Tensor) -> Tensor:
+    """Each image's nats per token, over every pixel."""
+    return F.cross_entropy(net(tokens).flatten(0, 1), tokens.flatten(), reduction="none").view_as(tokens).mean(1)
+
+
+@torch.no_grad()
+def evaluate(accelerator: Accelerator, net: nn.Module, model: ImageGPT, batches: Iterable[tk.Batch]) -> dict:
+    net.eval()
+    rows = [accelerator.gather_for_metrics(image_losses(net, model.tokenise(batch.images))) for batch in batches]
+    net.train()
+    losses = torch.cat(rows).cpu().double()
+    return {"loss": losses.mean().item(), "examples": len(losses)}
+
+
+def main() -> None:
+    options = read_options()
+    accelerator = Accelerator(**tk.accelerator_settings(options))
+    tk.check_launch(accelerator, options)
+
+    side = options.image_size
+    data = tk.load_images(accelerator, options, side, resample=Resampling.BILINEAR)  # as transformers resizes
+    val_loader = tk.eval_loader(accelerator, data.val, options.batch_size // options.grad_accum, options.workers)
+    total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
+
+    model = build_model(accelerator, options, data.train)
+    model.recompute = options.activation_checkpointing
+    linear = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
+    groups = [
+        {"params": [p for p in model.parameters() if p in linear], "weight_decay": options.weight_decay},
+        {"params": [p for p in model.parameters() if p not in linear], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(options.betas[0], options.betas[1]), fused=True)
+
+    run = tk.open_run(accelerator, options, model, total_steps, steps_per_epoch, data.identity)
+    run.save_model = save_imagegpt
+    net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
+    tk.compress_gradients(run, net)
+    tk.resume(run, net)
+
+    # A set that is held on the device is quantised once; only now is the palette sure to be the run's.
+    stored = None
+    if data.train.pixels is not None:
+        stored = torch.cat([model.tokenise(part.permute(0, 3, 1, 2)).short() for part in data.train.pixels.split(1024)])
+
+    for step, micro_batches in tk.train_batches(run, data.train):
+        lr = learning_rate(options, step, total_steps)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+
+        for batch in micro_batches:
+            tokens = model.tokenise(batch.images) if stored is None else stored[batch.indices].long()
+            if options.flip:
+                tokens = torch.where(batch.noise[:, :1] < 0.5, tokens.view(-1, side, side).flip(2).flatten(1), tokens)
+            with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
+                loss = image_losses(net, tokens).mean()
+                accelerator.backward(loss)
+                optimizer.step()
+                optimizer.zero_grad()
+            tk.record(run, loss=loss)
+
+        if tk.evaluation_due(run):
+            tk.log_evaluation(run, evaluate(accelerator, net, model, tk.stoppable(run, val_loader)))
+            tk.keep_best(run, "loss", higher_is_better=False)
+            if options.samples and accelerator.is_main_process:
+                noise = tk.sample_noise(options.seed, range(options.samples), side * side).to(accelerator.device)
+                with accelerator.autocast():
+                    tk.log_picture(run, "samples", model.paint(model.sample(noise)))
+        tk.end_step(run, lr=lr, epoch=step / steps_per_epoch)  # logs, saves and stops, each when it is due
+
+    tk.finish_run(run, uniform_loss=math.log(options.n_clusters))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+#!/usr/bin/env python
+"""Measure what each layer of an ImageGPT has learnt, with the linear probe of Chen et al. 2020.
+
+    python scripts/probe_imagegpt.py --model runs/NAME
+    python scripts/probe_imagegpt.py --model runs/NAME --untrained
+    accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/probe_imagegpt.py --model openai/imagegpt-small
+
+A logistic regression is fitted to each layer's mean features on nine tenths of the training images. The other tenth
+chooses the layer, and `accuracy` is that layer's on the test images. Layer 0 is the embeddings. Expect a middle layer
+to win; docs/imagegpt.md has the figures.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from PIL.Image import Resampling
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
+from tqdm import tqdm
+
+import trainkit as tk
+from models.imagegpt import ImageGPT
+from trainkit import option
+from trainkit.imagegpt import model_to_use
+
+
+@dataclass
+class Options(tk.DataOptions):
+    model: str | None = option(None, "a run, a transformers folder or a hub id", "--init-from")
+    untrained: bool = option(False, "probe fresh weights of the same shape and palette, as a baseline")
+    train_images: int | None = option(None, "use only this many training images", low=2)
+    l2: float = option(1.0, "the weight of the regression's penalty, against the summed loss", above=0)
+    iterations: int = option(500, "the most L-BFGS iterations for a layer", low=1)
+    batch_size: int = option(128, "images per forward pass, over all processes", low=1, free=True)
+
+
+@torch.no_grad()
+def extract(
+    accelerator: Accelerator, options: Options, model: ImageGPT, images: tk.ImageSet, layers: list[int]
+) -> tuple[Tensor, Tensor]:
+    """Every image's features at `layers`, (images, layers, width), and its label, on the CPU."""
+    loader = accelerator.prepare(tk.eval_loader(accelerator, images, options.batch_size, options.workers))
+    rows = []
+    for batch in tqdm(loader, "features", leave=False, disable=not accelerator.is_main_process or None):
+        with accelerator.autocast():
+            features = model.features(model.tokenise(batch.images))
+        rows.append(accelerator.gather_for_metrics(features)[:, layers].cpu())
+    return torch.cat(rows), images.labels.cpu()
+
+
+def main() -> None:
+    options = tk.parse_options(Options, dict(data="digits"))
+    accelerator = Accelerator(**tk.accelerator_settings(options))
+    tk.check_launch(accelerator, options)
+    model = model_to_use(options.model, options.smoke)
+    if options.untrained:
+        model = ImageGPT(model.config, model.palette).eval()
+    model.to(accelerator.device)
+    side = model.config.image_size
+    if options.image_size not in (None, side):
+        raise tk.UserError(f"--image-size is {options.image_size}, and the model reads {side}x{side}: leave it out")
+
+    data = tk.load_images(accelerator, options, side, labelled=True, resample=Resampling.BILINEAR)
+    order = torch.randperm(len(data.train), generator=tk.generator(options.seed, "probe"))
+    train_images = data.train.subset(order[: options.train_images]) if options.train_images else data.train
+    fitted, held = tk.hold_out(train_images.labels.cpu())
+    if not len(held) or len(train_images.labels.unique()) < 2:
+        raise tk.UserError("the probe needs two classes, and two training images of one class: give it more")
+    folder = tk.claim_output(accelerator, options, ("probe.png", "results.json"))
+
+    # Each process keeps and fits its own share of the layers, which divides both the memory and the time.
+    layers = list(range(accelerator.process_index, model.config.n_layers + 1, accelerator.num_processes))
+    train, train_labels = extract(accelerator, options, model, train_images, layers)
+    test, test_labels = extract(accelerator, options, model, data.val, layers)
+    scores = []
+    for place, layer in enumerate(layers):
+        features = train[:, place].double()
+        probe = make_pipeline(StandardScaler(), LogisticRegression(C=1 / options.l2, max_iter=options.iterations))
+        probe.fit(features[fitted].numpy(), train_labels[fitted].numpy())
+        held_out = probe.score(features[held].numpy(), train_labels[held].numpy())
+        scores.append((layer, held_out, probe.score(test[:, place].double().numpy(), test_labels.numpy())))
+
+    _, held_outs, tests = zip(*sorted(gather_object(scores)), strict=True)
+    best = held_outs.index(max(held_outs))
+    tk.plot_lines({"held out": held_outs, "test": tests}, "layer", "accuracy", folder / "probe.png")
+    results = {"accuracy": tests[best], "best_layer": best, "examples": len(test)}
+    tk.write_results(accelerator, folder, results | {"held_out_by_layer": held_outs, "test_by_layer": tests})
+
+
+if __name__ == "__main__":
+    main()

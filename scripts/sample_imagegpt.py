@@ -1,0 +1,78 @@
+#!/usr/bin/env python
+"""Draw images from an ImageGPT (Chen et al. 2020), or let it complete yours from their top rows.
+
+    python scripts/sample_imagegpt.py --model runs/NAME
+    python scripts/sample_imagegpt.py --model openai/imagegpt-small --complete my_photos --samples 6
+    accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/sample_imagegpt.py --model runs/NAME
+
+Writes each image to samples/, and grid.png. With --complete, a row of the grid is your image in the model's palette,
+the part that the model saw, and the completions. An image depends on the seed and its index alone.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from PIL.Image import Resampling
+from tqdm import tqdm
+
+import trainkit as tk
+from trainkit import option
+from trainkit.imagegpt import model_to_use
+
+GRID_ROWS = 16
+
+
+@dataclass
+class Options(tk.LaunchOptions):
+    model: str | None = option(None, "a run, a transformers folder or a hub id", "--init-from")
+    samples: int = option(8, "images to draw; with --complete, for each of yours", "--num-samples", low=1)
+    complete: str | None = option(None, "an image file, or a folder of them, to complete")
+    keep: float = option(0.5, "with --complete, the share of rows that the model is shown", low=0, high=1)
+    temperature: float = option(1.0, "below 1 favours likely colours", low=1e-6)
+    top_k: int = option(0, "draw from this many likeliest colours; 0 is all", low=0)
+    batch_size: int = option(64, "images drawn at once, over all processes", low=1, free=True)
+
+
+def main() -> None:
+    options = tk.parse_options(Options, dict(samples=16))
+    accelerator = Accelerator(**tk.accelerator_settings(options))
+    tk.check_launch(accelerator, options)
+    model = model_to_use(options.model, options.smoke).to(accelerator.device)
+    side, each = model.config.image_size, options.samples
+
+    originals, known, stems = torch.zeros(1, side * side, dtype=torch.long, device=accelerator.device), 0, [""]
+    if options.complete:
+        files = tk.load_unlabelled(options.complete, side, Resampling.BILINEAR)
+        images = files.take(torch.arange(len(files)), torch.zeros(len(files), 2)).images
+        originals, known = model.tokenise(images.to(accelerator.device)), round(options.keep * side) * side
+        stems = [f"-{Path(str(files.items[index])).stem[:50]}" for index in range(len(files))]
+        if known == side * side:
+            raise tk.UserError(f"--keep {options.keep} leaves none of the {side} rows to complete: lower it")
+    folder = tk.claim_output(accelerator, options, ("samples", "grid.png", "results.json"))
+
+    count, shown = len(originals) * each, []
+    loader = accelerator.prepare(tk.index_loader(accelerator, count, options.batch_size))
+    for indices in tqdm(loader, unit="batch", leave=False, disable=not accelerator.is_main_process or None):
+        noise = tk.sample_noise(options.seed, indices.tolist(), side * side).to(accelerator.device)
+        with accelerator.autocast():
+            tokens = model.sample(noise, originals[indices // each, :known], options.temperature, options.top_k)
+        indices, images = accelerator.gather_for_metrics((indices, model.paint(tokens)))
+        for index, image in zip(indices.tolist(), images.cpu(), strict=True):
+            tk.save_image(image, folder / "samples" / f"{index:06}{stems[index // each]}.png")
+            if index < GRID_ROWS * (each if options.complete else 8):
+                shown.append(image)
+
+    grid, columns = torch.stack(shown), 8
+    if options.complete:
+        whole = model.paint(originals[:GRID_ROWS]).cpu()
+        seen = whole.masked_fill(torch.arange(side)[:, None] >= known // side, 128)
+        grid = torch.cat([whole[:, None], seen[:, None], grid.unflatten(0, (-1, each))], 1).flatten(0, 1)
+        columns = each + 2
+    tk.save_grid(grid, folder / "grid.png", columns)
+    tk.write_results(accelerator, folder, {"examples": count})
+
+
+if __name__ == "__main__":
+    main()
