@@ -85,6 +85,13 @@ def write_row(run: Run, values: Mapping[str, float]) -> dict[str, Any]:
     return row
 
 
+def headline(figures: Mapping[str, Any]) -> str:
+    """The numbers to print. A name with a slash is a detail, unless what follows is a split."""
+    numbers = {name: value for name, value in figures.items() if isinstance(value, int | float)}
+    shown = {name: value for name, value in numbers.items() if name.partition("/")[2] in ("", "train", "test")}
+    return "  ".join(f"{name} {value:{'.4g' if isinstance(value, float) else ''}}" for name, value in shown.items())
+
+
 def flush_logs(run: Run) -> None:
     """A resume keeps the lines up to its checkpoint, so they must reach the disk before that does."""
     with (run.folder / "metrics.jsonl").open("a") as file:

@@ -114,3 +114,12 @@ def writing_npz(path: Path, count: int, side: int) -> Iterator[IO[bytes]]:
     with replacing(path) as draft, ZipFile(draft, "w") as npz, npz.open("arr_0.npy", "w", force_zip64=True) as array:
         write_array_header_1_0(array, header)
         yield array
+
+
+def save_gif(frames: Tensor, path: Path) -> None:
+    """(frames, 3, height, width) uint8 as a looping GIF, with small frames enlarged."""
+    zoom = max(1, 128 // frames.shape[2])
+    pixels = frames.cpu().permute(0, 2, 3, 1).repeat_interleave(zoom, 1).repeat_interleave(zoom, 2).numpy()
+    first, *rest = map(Image.fromarray, pixels)
+    with replacing(path) as draft:
+        first.save(draft, save_all=True, append_images=rest, duration=100, loop=0)

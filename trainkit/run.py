@@ -18,7 +18,7 @@ from trainkit.files import FORMAT_VERSION, digest, publish, read_json, write_jso
 from trainkit.launch import on_main, real_precision
 from trainkit.launch_env import launcher_pid
 from trainkit.loop import speed
-from trainkit.metrics import check_trackers, check_weights, read_rows
+from trainkit.metrics import check_trackers, check_weights, headline, read_rows
 from trainkit.naming import output_folder, script_name
 from trainkit.options import TrainOptions, defaults_of, flag, training_options
 from trainkit.pictures import plot_curves
@@ -116,9 +116,13 @@ def _check_same_run(run: Run, stored: dict[str, Any], data: str) -> None:
     new = training_options(run.options)
     if stored["data_identity"] == data:
         del new["data"]  # the same data, wherever it lies now
-    changes = [
-        f"{flag(name)} was {old[name]}, is now {new[name]}" for name in new if digest(old[name]) != digest(new[name])
-    ]
+    pairs: dict[str, tuple[Any, Any]] = {}
+    for name, value in new.items():
+        if isinstance(value, dict):  # a config, whose keys are named one by one
+            pairs |= {key: (old[name].get(key), value.get(key)) for key in old[name] | value}
+        else:
+            pairs[flag(name)] = old[name], value
+    changes = [f"{name} was {a!s:.200}, is now {b!s:.200}" for name, (a, b) in pairs.items() if digest(a) != digest(b)]
     if not changes and stored["data_identity"] != data:
         changes = [f"the contents of --data {run.options.data}, or of another input, have changed"]
     if changes:
@@ -190,8 +194,7 @@ def write_results(accelerator: Accelerator, folder: Path, results: dict[str, Any
     """Write and print a job's final figures, and end the job."""
     if accelerator.is_main_process:
         write_json(folder / name, {**results, "num_processes": accelerator.num_processes})
-    numbers = {key: value for key, value in results.items() if isinstance(value, int | float) and "/" not in key}
-    say("results: " + "  ".join(f"{key} {round(value, 4)}" for key, value in numbers.items()))
+    say(f"results: {headline(results)}")
     say(f"written to {folder / name}")
     accelerator.wait_for_everyone()
     accelerator.end_training()

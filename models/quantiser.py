@@ -1,0 +1,124 @@
+"""VAR's multi-scale residual quantiser (Tian et al. 2024, arXiv 2404.02905), under the official parameter names.
+
+Each scale, from coarse to fine, quantises what the coarser ones have left unexplained.
+Axes: b batch, z a code's width, p the side of the finest map, l the tokens of all scales, v codes.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from models.precision import full_precision
+
+# The published lists of scales, by image side.
+SCALES = {
+    "256": (1, 2, 3, 4, 5, 6, 8, 10, 13, 16),
+    "512": (1, 2, 3, 4, 6, 9, 13, 18, 24, 32),
+    "1024": (1, 2, 3, 4, 5, 7, 9, 12, 16, 21, 27, 36, 48, 64),
+}
+
+
+@dataclass(frozen=True)
+class VQVAEConfig:
+    """The defaults are the official tokenizer's."""
+
+    vocab_size: int = 4096
+    z_channels: int = 32
+    ch: int = 160  # channels at full resolution
+    ch_mult: tuple[int, ...] = (1, 1, 2, 2, 4)  # each level's width, in units of ch; each level halves the side
+    num_res_blocks: int = 2  # in each level of the encoder; the decoder has one more
+    patch_nums: tuple[int, ...] = SCALES["256"]  # the side of each token map
+    share_quant_resi: int = 4  # refining convolutions that the scales share; 0 is one each
+    quant_resi: float = 0.5  # the refined share of a scale's output
+    beta: float = 0.25  # the weight of the commitment loss
+    using_znorm: bool = False  # choose codes by cosine, not distance
+
+    @property
+    def stride(self) -> int:
+        return 2 ** (len(self.ch_mult) - 1)
+
+    @property
+    def image_size(self) -> int:
+        return self.stride * self.patch_nums[-1]
+
+
+class Quantised(NamedTuple):
+    tokens: Tensor  # (b, l): row by row within a map, maps from coarse to fine
+    f_hat: Tensor  # (b, z, p, p); its gradient goes straight to the features
+    loss: Tensor
+    residuals: Tensor  # (b, l, z): the vector that each token stands for
+
+
+def refiner_indices(refiners: int, scales: int) -> list[int]:
+    """The convolution of each scale. The official scales meet ties, which float64's rounding must settle this way."""
+    edge = 1 / 3 / refiners if refiners == 4 else 1 / 2 / refiners
+    ticks = np.linspace(edge, 1 - edge, refiners)
+    return [int(np.abs(ticks - scale / max(1, scales - 1)).argmin()) for scale in range(scales)]
+
+
+class Quantiser(nn.Module):
+    ema_vocab_hit_SV: Tensor  # (scales, v): a running mean of each code's uses; never affects an output
+
+    def __init__(self, config: VQVAEConfig) -> None:
+        super().__init__()
+        self.config, shared, scales = config, config.share_quant_resi, len(config.patch_nums)
+        self.lengths = [side * side for side in config.patch_nums]
+        self.register_buffer("ema_vocab_hit_SV", torch.zeros(scales, config.vocab_size))
+        convs = [nn.Conv2d(config.z_channels, config.z_channels, 3, padding=1) for _ in range(shared or scales)]
+        self.refiners = [convs[index] for index in refiner_indices(len(convs), scales)]
+        self.quant_resi: nn.Module = nn.ModuleList(convs)
+        if shared:
+            self.quant_resi = nn.ModuleDict({"qresi": convs[0]} if shared == 1 else {"qresi_ls": self.quant_resi})
+        self.embedding = nn.Embedding(config.vocab_size, config.z_channels)
+
+    def shrink(self, maps: Tensor, scale: int) -> Tensor:
+        """(b, z, p, p) -> (b, tokens of `scale`, z), by averaging."""
+        return rearrange(F.adaptive_avg_pool2d(maps, self.config.patch_nums[scale]), "b z y x -> b (y x) z")
+
+    def spread(self, vectors: Tensor, scale: int) -> Tensor:
+        """(b, tokens of `scale`, z) -> (b, z, p, p): what this scale adds to f_hat."""
+        sides = self.config.patch_nums
+        maps = rearrange(vectors, "b (y x) z -> b z y x", x=sides[scale])
+        with full_precision(maps.device):
+            if scale < len(sides) - 1:
+                maps = F.interpolate(maps, sides[-1], mode="bicubic")
+            return maps.lerp(self.refiners[scale](maps), self.config.quant_resi)
+
+    @torch.no_grad()
+    def nearest(self, vectors: Tensor) -> Tensor:
+        codes = self.embedding.weight
+        with full_precision(vectors.device):
+            if self.config.using_znorm:
+                return F.linear(vectors, F.normalize(codes)).argmax(-1)
+            return F.linear(vectors, -2 * codes, codes.square().sum(1)).argmin(-1)
+
+    def forward(self, features: Tensor) -> Quantised:
+        """features: (b, z, p, p)."""
+        features = features.float()
+        f_hat, tokens, residuals, losses = torch.zeros_like(features), [], [], []
+        for scale in range(len(self.lengths)):
+            residuals.append(self.shrink((features - f_hat).detach(), scale))
+            tokens.append(self.nearest(residuals[-1]))
+            f_hat = f_hat + self.spread(self.embedding(tokens[-1]), scale)
+            commitment = F.mse_loss(f_hat.detach(), features)
+            losses.append(self.config.beta * commitment + F.mse_loss(f_hat, features.detach()))
+        straight_through = features + (f_hat - features).detach()
+        return Quantised(torch.cat(tokens, 1), straight_through, torch.stack(losses).mean(), torch.cat(residuals, 1))
+
+    def partial_sums(self, tokens: Tensor) -> list[Tensor]:
+        """(b, l) -> f_hat after each scale."""
+        sums: list[Tensor] = []
+        for scale, ids in enumerate(tokens.split(self.lengths, 1)):
+            sums.append(self.spread(self.embedding(ids), scale) + (sums[-1] if sums else 0))
+        return sums
+
+    def teacher_input(self, tokens: Tensor) -> Tensor:
+        """(b, l) -> (b, l less the first scale, z): at each scale, all that the coarser ones add up to."""
+        nothing = self.embedding(tokens[:, :0])  # the whole result when there is one scale
+        sums = self.partial_sums(tokens)[:-1]
+        return torch.cat([nothing, *(self.shrink(f_hat, scale) for scale, f_hat in enumerate(sums, 1))], 1)

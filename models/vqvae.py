@@ -1,0 +1,150 @@
+"""VAR's tokenizer (Tian et al. 2024, arXiv 2404.02905), under the official parameter names.
+
+Axes: b batch, c channels, y and x a map's rows and columns, l the tokens of all scales.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from models.quantiser import Quantised, Quantiser, VQVAEConfig
+
+
+def norm(channels: int) -> nn.GroupNorm:
+    return nn.GroupNorm(32 if channels % 32 == 0 else math.gcd(channels, 4), channels, eps=1e-6)
+
+
+def conv(inputs: int, outputs: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, padding=1)
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = norm(inputs), conv(inputs, outputs)
+        self.norm2, self.conv2 = norm(outputs), conv(outputs, outputs)
+        self.nin_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.conv1(F.silu(self.norm1(x)))
+        return self.nin_shortcut(x) + self.conv2(F.silu(self.norm2(y)))
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.qkv, self.proj_out = norm(width), nn.Conv2d(width, 3 * width, 1), nn.Conv2d(width, width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = rearrange(self.qkv(self.norm(x)), "b (n c) y x -> n b 1 (y x) c", n=3).contiguous()
+        y = F.scaled_dot_product_attention(q, k, v)
+        return x + self.proj_out(rearrange(y, "b 1 (y x) c -> b c y x", x=x.shape[-1]))
+
+
+class Level(nn.Module):
+    """Residual blocks at one resolution, then the step to the next: `resize` is "down", "up" or None."""
+
+    def __init__(self, inputs: int, width: int, blocks: int, attention: bool, resize: str | None) -> None:
+        super().__init__()
+        self.resize = resize
+        self.block = nn.ModuleList(Residual(width if index else inputs, width) for index in range(blocks))
+        self.attn = nn.ModuleList(Attention(width) if attention else nn.Identity() for _ in range(blocks))
+        if resize == "down":
+            self.downsample = nn.ModuleDict({"conv": nn.Conv2d(width, width, 3, stride=2)})
+        elif resize == "up":
+            self.upsample = nn.ModuleDict({"conv": conv(width, width)})
+
+    def forward(self, x: Tensor) -> Tensor:
+        for block, attention in zip(self.block, self.attn, strict=True):
+            x = attention(block(x))
+        if self.resize == "down":
+            return self.downsample["conv"](F.pad(x, (0, 1, 0, 1)))
+        return self.upsample["conv"](F.interpolate(x, scale_factor=2)) if self.resize else x
+
+
+def middle(width: int) -> nn.Sequential:
+    layers = nn.Sequential()
+    layers.block_1, layers.attn_1, layers.block_2 = Residual(width, width), Attention(width), Residual(width, width)
+    return layers
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: VQVAEConfig) -> None:
+        super().__init__()
+        widths, last = [config.ch * factor for factor in config.ch_mult], len(config.ch_mult) - 1
+        self.conv_in = conv(3, config.ch)
+        self.down = nn.Sequential()
+        for index, (inputs, width) in enumerate(zip([config.ch, *widths], widths, strict=False)):
+            self.down.append(
+                Level(inputs, width, config.num_res_blocks, index == last, "down" if index < last else None)
+            )
+        self.mid = middle(widths[-1])
+        self.norm_out, self.conv_out = norm(widths[-1]), conv(widths[-1], config.z_channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv_out(F.silu(self.norm_out(self.mid(self.down(self.conv_in(x))))))
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: VQVAEConfig) -> None:
+        super().__init__()
+        widths, last = [config.ch * factor for factor in config.ch_mult], len(config.ch_mult) - 1
+        self.conv_in, self.mid = conv(config.z_channels, widths[-1]), middle(widths[-1])
+        self.up = nn.ModuleList()  # from fine to coarse, so it runs backwards
+        for index, (inputs, width) in enumerate(zip([*widths[1:], widths[-1]], widths, strict=True)):
+            self.up.append(Level(inputs, width, config.num_res_blocks + 1, index == last, "up" if index else None))
+        self.norm_out, self.conv_out = norm(widths[0]), conv(widths[0], 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.mid(self.conv_in(x))
+        for level in reversed(self.up):
+            x = level(x)
+        return self.conv_out(F.silu(self.norm_out(x)))
+
+
+class VQVAE(nn.Module):
+    def __init__(self, config: VQVAEConfig) -> None:
+        super().__init__()
+        self.config, width = config, config.z_channels
+        self.encoder, self.decoder, self.quantize = Encoder(config), Decoder(config), Quantiser(config)
+        self.quant_conv, self.post_quant_conv = conv(width, width), conv(width, width)
+
+    def encode(self, images: Tensor) -> Quantised:
+        """images: (b, 3, side, side), pixels in [0, 255] of any dtype."""
+        return self.quantize(self.quant_conv(self.encoder(images / 127.5 - 1)))
+
+    def decode(self, f_hat: Tensor) -> Tensor:
+        """(b, z, p, p) -> (b, 3, side, side), about [-1, 1] and not clamped."""
+        return self.decoder(self.post_quant_conv(f_hat))
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Quantised]:
+        quantised = self.encode(images)
+        return self.decode(quantised.f_hat), quantised
+
+    @torch.no_grad()
+    def paint(self, f_hat: Tensor) -> Tensor:
+        """(b, z, p, p) -> (b, 3, side, side) uint8."""
+        return to_pixels(self.decode(f_hat))
+
+
+def to_pixels(images: Tensor) -> Tensor:
+    return (127.5 * (images.float() + 1)).round().clamp(0, 255).byte()
+
+
+def infer_config(state: dict[str, Any]) -> VQVAEConfig:
+    """The settings that a bare state dict implies. It does not hold the scales."""
+
+    def count(pattern: str) -> int:
+        return next(index for index in range(len(state)) if pattern.format(index) not in state)
+
+    ch, (codes, width) = len(state["encoder.conv_in.weight"]), state["quantize.embedding.weight"].shape
+    levels = range(count("encoder.down.{}.block.0.conv1.weight"))
+    factors = tuple(len(state[f"encoder.down.{level}.block.0.conv1.weight"]) // ch for level in levels)
+    shared = count("quantize.quant_resi.qresi_ls.{}.weight") or int("quantize.quant_resi.qresi.weight" in state)
+    return VQVAEConfig(
+        codes, width, ch, factors, count("encoder.down.0.block.{}.conv1.weight"), share_quant_resi=shared
+    )

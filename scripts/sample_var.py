@@ -1,0 +1,139 @@
+#!/usr/bin/env python
+"""Draw images from VAR (Tian et al. 2024), or repaint a part of yours.
+
+    python scripts/sample_var.py --model runs/NAME
+    python scripts/sample_var.py --model var_d16.pth --inpaint photo.jpg --box 0.25 0.25 0.75 0.75
+    accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/sample_var.py \\
+        --model var_d16.pth --samples 50000 --top-k 900 --top-p 0.96 --save npz
+
+The last is the paper's setting for FID. Sample i has the i-th of --classes, which repeat, and depends on the seed and i
+alone. Writes grid.png, and samples/CLASS/INDEX.png or samples.npz.
+"""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from tqdm import tqdm
+
+import trainkit as tk
+from models.var import VAR, VARConfig
+from models.var_sampling import Sampling, kept_tokens, sample
+from models.vqvae import VQVAE
+from trainkit import option
+from trainkit.var import SMOKE_TOKENIZER, find_tokenizer, load_var
+
+GRID_IMAGES = 100
+
+
+@dataclass
+class Options(tk.LaunchOptions):
+    model: str | None = option(None, "a run of train_var.py, var_d16.pth or ar-ckpt-last.pth", "--init-from")
+    vae: str | None = option(None, "by default the model's own tokenizer, or else the official one", "--tokenizer")
+    samples: int = option(40, "images to draw", "--num-samples", low=1)
+    classes: list[str] = option([], "names, numbers, or none; by default all, and none with --inpaint", "--labels")
+    cfg: float = option(1.5, "guidance at the last scale; 0 is off", low=0)
+    top_k: int = option(0, "draw from this many likeliest codes; 0 is all", low=0)
+    top_p: float = option(0.0, "draw from the likeliest codes that hold this probability; 0 is all", low=0, high=1)
+    more_smooth: bool = option(False, "mix codes instead of choosing one: smoother pictures, worse FID")
+    inpaint: str | None = option(None, "an image to keep, outside --box or --mask")
+    box: list[float] = option([], "left, top, right and bottom of what to repaint, from 0 to 1", low=0, high=1)
+    mask: str | None = option(None, "an image that is white where --inpaint is to be repainted")
+    save: list[str] = option(["png"], "beside the grid: png, npz, both, or grid for nothing more")
+    batch_size: int = option(32, "images drawn at once, over all processes", low=1, free=True)
+
+
+def load_models(options: Options) -> tuple[VAR, VQVAE]:
+    if options.model:
+        model = load_var(options.model)
+    elif options.smoke:
+        tk.say("note: --smoke without --model uses an untrained model")
+        sizes = {name: getattr(SMOKE_TOKENIZER, name) for name in ("patch_nums", "vocab_size", "z_channels")}
+        model = VAR(VARConfig(10, depth=2, embed_dim=128, num_heads=2, **sizes))
+    else:
+        raise tk.UserError("give --model: a run of train_var.py, var_d16.pth or ar-ckpt-last.pth")
+    vae = find_tokenizer(options.vae, options.model, model.config.patch_nums, options.smoke)
+    needed, found = ((each.vocab_size, each.z_channels) for each in (model.config, vae.config))
+    if needed != found:
+        raise tk.UserError(f"the model needs a codebook of {needed}, and the tokenizer has {found}: give its --vae")
+    return model, vae
+
+
+def parse_labels(words: list[str], names: tuple[str, ...]) -> list[int]:
+    """A class's name wins over a number. "No class" is -1."""
+    known = {"none": -1, "-1": -1} | {str(index): index for index in range(len(names))}
+    known |= {name: index for index, name in enumerate(names)}
+    if unknown := [word for word in words if word not in known]:
+        raise tk.UserError(f"--classes {unknown[0]}: give a name such as {names[0]}, 0 to {len(names) - 1}, or none")
+    return [known[word] for word in words] or list(range(len(names)))
+
+
+def read_image(path: str, side: int) -> Tensor:
+    files = tk.load_unlabelled(path, side)
+    if len(files) != 1:
+        raise tk.UserError(f"{path} holds {len(files)} images: give one file")
+    return files.sample(1)
+
+
+@torch.no_grad()
+def tokens_to_keep(options: Options, vae: VQVAE, device: torch.device) -> Tensor | None:
+    """The tokens of --inpaint, (1, l), with -1 where they are to be drawn."""
+    if bool(options.inpaint) != bool(options.box) + bool(options.mask) or len(options.box) not in (0, 4):
+        raise tk.UserError("--inpaint IMAGE goes with either --box LEFT TOP RIGHT BOTTOM or --mask IMAGE")
+    if not options.inpaint:
+        return None
+    side = vae.config.patch_nums[-1]
+    if options.mask:
+        keep = read_image(options.mask, side)[0].float().mean(0) < 127.5
+    else:
+        left, top, right, bottom = (round(edge * side) for edge in options.box)
+        keep = torch.ones(side, side, dtype=torch.bool)
+        keep[top:bottom, left:right] = False
+    if keep.all():
+        raise tk.UserError(f"the part to repaint covers none of the {side}x{side} tokens: make it larger")
+    tokens = vae.encode(read_image(options.inpaint, vae.config.image_size).to(device)).tokens
+    return tokens.where(kept_tokens(keep, vae.config.patch_nums).to(device), -1)
+
+
+def main() -> None:
+    options = tk.parse_options(Options, dict(samples=20))
+    if unknown := set(options.save) - {"png", "npz", "grid"}:
+        raise tk.UserError(f"--save {unknown.pop()}: give png, npz or grid")
+    accelerator = Accelerator(**tk.accelerator_settings(options))
+    tk.check_launch(accelerator, options)
+    model, vae = load_models(options)
+    model, vae = model.to(accelerator.device), vae.to(accelerator.device)
+    names = model.config.classes or tuple(map(str, range(model.config.num_classes)))
+    wanted = parse_labels(options.classes or ["-1"] * bool(options.inpaint), names)
+    cycle, given = torch.tensor(wanted, device=accelerator.device), tokens_to_keep(options, vae, accelerator.device)
+    settings = Sampling(options.cfg, options.top_k, options.top_p, options.more_smooth)
+    folder = tk.claim_output(accelerator, options, ("samples", "samples.npz", "grid.png", "results.json"))
+
+    loader, shown = accelerator.prepare(tk.index_loader(accelerator, options.samples, options.batch_size)), []
+    with ExitStack() as stack:
+        npz = None
+        if "npz" in options.save and accelerator.is_main_process:
+            npz = stack.enter_context(tk.writing_npz(folder / "samples.npz", options.samples, vae.config.image_size))
+        for indices in tqdm(loader, unit="batch", leave=False, disable=not accelerator.is_main_process or None):
+            streams = [tk.generator(options.seed, "sample", index) for index in indices.tolist()]
+            with accelerator.autocast():
+                _, f_hat = sample(model, vae.quantize, cycle[indices % len(cycle)], streams, settings, given)
+                images = vae.paint(f_hat).contiguous()
+            indices, images = accelerator.gather_for_metrics((indices, images))
+            for index, image in zip(indices.tolist(), images.cpu(), strict=True):
+                if npz:
+                    npz.write(image.permute(1, 2, 0).numpy().tobytes())
+                if "png" in options.save:
+                    name = (*names, "none")[wanted[index % len(wanted)]]
+                    tk.save_image(image, folder / "samples" / tk.folder_name(name) / f"{index:06}.png")
+                if index < GRID_IMAGES:
+                    shown.append(image)
+
+    tk.save_grid(torch.stack(shown), folder / "grid.png", columns=len(wanted) if 4 <= len(wanted) <= 16 else 10)
+    tk.write_results(accelerator, folder, {"examples": options.samples})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,253 @@
+#!/usr/bin/env python
+"""Train VAR (Tian et al. 2024), which generates an image scale by scale, on the tokens of a frozen VQVAE.
+
+    python scripts/train_var.py --smoke
+    python scripts/train_var.py --data fashion-mnist --vae runs/TOKENIZER --depth 3 --bs 64 --ep 2 --cache-crops 1
+    accelerate launch --config_file accelerate_configs/8gpu.yaml scripts/train_var.py \\
+        --data_path imagenet --depth=16 --bs=768 --ep=200 --fp16=1 --alng=1e-3 --wpe=0.1
+
+The options keep the names and defaults of FoundationVision/VAR. The loss starts at ln(codes), 8.32 with the official
+tokenizer, and the same command resumes a stopped run. docs/var.md shows what a normal run looks like.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from accelerate import Accelerator, GradScalerKwargs
+from accelerate.utils import TorchDynamoPlugin
+from torch import Tensor, nn
+
+import trainkit as tk
+from models.var import VAR, VARConfig
+from models.var_recipe import Schedule, code_usage, image_metrics, objective, parameter_groups, token_losses
+from models.var_sampling import Sampling, sample
+from models.vqvae import VQVAE
+from trainkit import common, option
+from trainkit.token_cache import TokenBatch, cached_tokens
+from trainkit.var import find_tokenizer, fingerprint, load_var, parse_scales, save_var, spell_scales
+
+PRECISIONS = {0: "no", 1: "fp16", 2: "bf16"}
+COMPILE_MODES = {1: "reduce-overhead", 2: "max-autotune", 3: "default"}
+MAX_LOSS_SCALE = 2.0**15
+
+
+@dataclass
+class Options(tk.TrainOptions):
+    smoke: bool = common("smoke", False, "--local_debug")
+    batch_size: int = common("batch_size", 768, "--bs")
+    grad_accum: int = common("grad_accum", 1, "--ac")
+    epochs: float = common("epochs", 250.0, "--ep")
+    exp_name: str = option("text", "a name for the log; another name gets another default folder")
+    init_from: str | None = option(None, "a run, var_d16.pth or ar-ckpt-last.pth to fine-tune")
+    # The tokens
+    vae: str | None = option(None, "a run of train_vqvae.py or a .pth; by default the official one", "--tokenizer")
+    pn: str | None = option(None, "scales, as 1_2_3_4 or 256, 512 or 1024; by default the tokenizer's", "--patch-nums")
+    patch_size: int | None = option(None, "checked against the tokenizer's stride", free=True)
+    mid_reso: float = option(1.125, "resize to this many times the side, then crop at random", low=1, high=4)
+    hflip: bool = option(False, "mirror half of the training images")
+    cache_crops: int = option(0, "encode this many crops of each image once; 0 encodes in every step", low=0, high=256)
+    token_cache: str | None = option(None, "where those tokens go; implies --cache-crops 1 or more", free=True)
+    # The model
+    depth: int = option(16, "blocks and heads; the width is 64 times this", low=1, high=128)
+    saln: bool = option(False, "share one AdaLN layer between the blocks")
+    anorm: bool = option(True, "L2-normalised attention")
+    ini: float = option(-1.0, "deviation of the initial weights; below 0 it is 1 / sqrt(3 x width)")
+    hd: float = option(0.02, "factor on the initial head; below 0 there is none")
+    aln: float = option(0.5, "factor on the initial AdaLN scales and shifts")
+    alng: float = option(1e-5, "factor on the initial AdaLN gates")
+    drop_path: float | None = option(None, "drop-path rate of the last block; by default depth / 240", low=0, high=0.99)
+    cond_drop: float = option(0.1, "share of labels hidden in training, which guidance needs", low=0, high=1)
+    # The optimiser
+    opt: Literal["adam", "adamw"] = option("adamw", "both mean AdamW", free=True)
+    tblr: float = option(1e-4, "peak learning rate per 256 images of the batch", above=0)
+    tlr: float | None = option(None, "the peak learning rate itself; wins over --tblr", above=0)
+    twd: float = option(0.05, "first weight decay", low=0)
+    twde: float = option(0.0, "last weight decay; 0 means --twd", low=0)
+    tclip: float = option(2.0, "largest gradient norm; 0 or less is no limit")
+    ls: float = option(0.0, "label smoothing", low=0, high=1)
+    sche: str = option("lin0", "the rate after warm-up: cos, exp, lin, lin0, lin00, or such as lin0.3")
+    wp: float = option(0.0, "warm-up epochs; 0 means a fiftieth of the run", low=0)
+    wp0: float = option(0.005, "first learning rate, as a share of the peak", low=0)
+    wpe: float = option(0.01, "last learning rate, as a share of the peak", low=0)
+    pg: float = option(0.0, "share of the run over which finer scales are added; sets --sche lin<pg>", low=0, high=1)
+    pg0: int = option(4, "the finest scale at the start of that, counting from 0", low=0)
+    pgwp: float = option(0.0, "epochs over which a new scale fades in; 0 means 1/300 of the run", low=0)
+    # Speed and logging
+    fp16: Literal[0, 1, 2] | None = option(None, "0, 1 or 2 for --mixed-precision no, fp16 or bf16", free=True)
+    tf32: bool = option(True, "allow TF32 on GPUs", free=True)
+    fuse: bool = option(True, "fused attention kernels", free=True)
+    afuse: bool = option(True, "fused AdamW kernel")
+    tfast: Literal[0, 1, 2, 3] = option(0, "compile: 1 reduce-overhead, 2 max-autotune, 3 default", free=True)
+    vfast: Literal[0, 1, 2, 3] = option(0, "the same for the tokenizer's encoder", free=True)
+    samples: int = option(16, "images to draw at each evaluation", low=0, high=1024, free=True)
+
+
+SMOKE = dict(data="digits", depth=2, batch_size=64, epochs=3, tblr=1e-2, alng=0.1, mid_reso=1.0)
+
+
+def start(options: Options) -> Accelerator:
+    if options.fp16 is not None:
+        if options.mixed_precision not in (None, PRECISIONS[options.fp16]):
+            raise tk.UserError(f"--fp16 {options.fp16} contradicts --mixed-precision {options.mixed_precision}")
+        options.mixed_precision = PRECISIONS[options.fp16]  # type: ignore[assignment]
+    options.cache_crops = options.cache_crops or int(options.token_cache is not None)
+    settings = tk.accelerator_settings(options, GradScalerKwargs(init_scale=2.0**11, growth_interval=1000))
+    if options.tfast:
+        settings["dynamo_plugin"] = TorchDynamoPlugin(backend="inductor", mode=COMPILE_MODES[options.tfast])
+    accelerator = Accelerator(**settings)
+    tk.check_launch(accelerator, options)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options.tf32
+    for kernel in ("flash", "mem_efficient", "cudnn"):
+        getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(options.fuse)
+    return accelerator
+
+
+def build_tokenizer(options: Options) -> VQVAE:
+    vae = find_tokenizer(
+        options.vae, options.init_from, parse_scales(options.pn) if options.pn else None, options.smoke
+    )
+    config, scales = vae.config, spell_scales(vae.config.patch_nums)
+    if options.patch_size not in (None, config.stride):
+        raise tk.UserError(f"--patch-size is {options.patch_size}, and the tokenizer's stride is {config.stride}")
+    if options.image_size not in (None, config.image_size):
+        raise tk.UserError(
+            f"the scales {scales} at stride {config.stride} make {config.image_size} pixels, not --image-size "
+            f"{options.image_size}: change --pn, or train a tokenizer for that size with train_vqvae.py"
+        )
+    if options.pg and options.pg0 >= len(config.patch_nums):
+        raise tk.UserError(f"--pg0 {options.pg0} is past the last of the scales {scales}, which count from 0")
+    if options.vfast:
+        vae.encoder.compile(mode=COMPILE_MODES[options.vfast])
+    return vae
+
+
+def build_model(accelerator: Accelerator, options: Options, vae: VQVAE, classes: tuple[str, ...]) -> VAR:
+    depth, drop_path = options.depth, options.depth / 240 if options.drop_path is None else options.drop_path
+    shape: dict[str, Any] = dict(depth=depth, shared_aln=options.saln, attn_l2_norm=options.anorm)
+    shape |= {name: getattr(vae.config, name) for name in ("patch_nums", "vocab_size", "z_channels")}
+    model = VAR(
+        VARConfig(len(classes), classes, embed_dim=64 * depth, num_heads=depth, drop_path_rate=drop_path, **shape)
+    )
+    model.initialise(options.ini, options.hd, options.aln, options.alng)
+    if options.init_from and tk.needs_first_weights(accelerator, options):
+        source = load_var(options.init_from)
+        for name, ours in shape.items():
+            if (theirs := getattr(source.config, name)) != ours:
+                fix = "match its --depth, --saln, --anorm, --pn and --vae"
+                raise tk.UserError(f"--init-from has {name} {theirs}, and this run {ours}: {fix}")
+        same = source.config.classes in ((), classes) and source.config.num_classes == len(classes)
+        tk.copy_weights(source, model, fresh=() if same else ("class_emb.",))
+        model.class_emb.weight.data[-1] = source.class_emb.weight.data[-1]  # "no class" means what it did
+    return model
+
+
+def build_schedule(options: Options, total_steps: int, steps_per_epoch: int) -> Schedule:
+    warmup = options.wp * steps_per_epoch or total_steps / 50
+    ramp = options.pgwp * steps_per_epoch or total_steps / 300
+    kind = f"lin{options.pg:g}" if options.pg else options.sche
+    with tk.blame("--sche"):
+        return Schedule(total_steps, warmup, kind, options.wp0, options.wpe, options.pg, options.pg0, ramp)
+
+
+@torch.no_grad()
+def tokenise(vae: VQVAE, batch: tk.Batch | TokenBatch, flip: bool = False) -> tuple[Tensor, Tensor]:
+    """The targets, and the teacher-forcing input."""
+    if isinstance(batch, TokenBatch):
+        tokens = batch.tokens
+    else:
+        tokens = vae.encode(tk.crop_and_flip(batch.images, batch.noise, 0, flip)).tokens
+    return tokens, vae.quantize.teacher_input(tokens)
+
+
+@torch.no_grad()
+def evaluate(accelerator: Accelerator, net: nn.Module, vae: VQVAE, batches: Iterable[Any]) -> dict[str, float]:
+    net.eval()
+    rows, counts = [], torch.zeros(vae.config.vocab_size, dtype=torch.long)
+    for batch in batches:
+        tokens, inputs = tokenise(vae, batch)
+        logits = net(batch.labels, inputs)
+        predictions = logits.argmax(-1)
+        figures = image_metrics(token_losses(logits, tokens)[0], predictions == tokens, vae.quantize.lengths)
+        # One row per image, so that the repeats which fill the last batch can be dropped.
+        row, predictions = accelerator.gather_for_metrics((torch.stack(list(figures.values()), 1), predictions))
+        rows.append(row.cpu())
+        counts += predictions.cpu().flatten().bincount(minlength=len(counts))
+    net.train()
+    means = torch.cat(rows).double().mean(0).tolist()
+    scores = {f"v{name}": mean for name, mean in zip(figures, means, strict=True)}
+    return scores | {"code_usage": code_usage(counts), "examples": sum(map(len, rows))}
+
+
+def main() -> None:
+    options = tk.parse_options(Options, SMOKE)
+    accelerator = start(options)
+    vae = build_tokenizer(options).to(accelerator.device)
+    zoom = options.mid_reso if options.mid_reso > 1 else None
+    data = tk.load_images(accelerator, options, vae.config.image_size, crop_zoom=zoom)
+    total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
+    schedule = build_schedule(options, total_steps, steps_per_epoch)
+    peak_rate = options.tlr or options.tblr * options.batch_size / 256
+
+    model = build_model(accelerator, options, vae, data.classes or ("unlabelled",))
+    lengths, no_class = model.lengths, model.config.num_classes
+    optimizer = torch.optim.AdamW(parameter_groups(model), betas=(0.9, 0.95), fused=options.afuse)
+
+    run = tk.open_run(accelerator, options, model, total_steps, steps_per_epoch, data.identity + fingerprint(vae))
+    run.save_model = partial(save_var, tokenizer=vae)
+    sets: tuple[Any, Any] = data.train, data.val
+    if crops := options.cache_crops:
+        sets = cached_tokens(accelerator, data, vae, options.token_cache, crops, options.hflip, options.workers)
+    val_loader = tk.eval_loader(accelerator, sets[1], options.batch_size // options.grad_accum, options.workers)
+    net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
+    tk.compress_gradients(run, net)
+    tk.resume(run, net)
+
+    for step, micro_batches in tk.train_batches(run, sets[0]):
+        lr = peak_rate * schedule.rate_ratio(step - 1)
+        decay = schedule.weight_decay(step - 1, options.twd, options.twde or options.twd)
+        optimizer.param_groups[0].update(lr=lr)
+        optimizer.param_groups[1].update(lr=lr, weight_decay=decay)
+        stage = schedule.stage(step - 1, len(lengths))
+        end = sum(lengths[: stage + 1])
+
+        for batch in micro_batches:
+            tokens, inputs = tokenise(vae, batch, options.hflip)
+            tokens, inputs = tokens[:, :end], inputs[:, : end - lengths[0]]
+            labels = batch.labels.masked_fill(batch.noise[:, 3] < options.cond_drop, no_class)
+            with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
+                logits = net(labels, inputs)
+                plain, smoothed = token_losses(logits, tokens, options.ls)
+                loss = objective(smoothed, lengths, stage, schedule.newest_weight(step - 1, len(lengths)))
+                accelerator.backward(loss)
+                if accelerator.sync_gradients:
+                    limit = options.tclip if options.tclip > 0 else math.inf
+                    norm = accelerator.clip_grad_norm_(net.parameters(), limit)
+                    tk.record(run, grad_norm=norm.nan_to_num(0, 0))  # an fp16 overflow is the scaler's to handle
+                optimizer.step()
+                optimizer.zero_grad()
+            figures = image_metrics(plain, logits.argmax(-1) == tokens, lengths)
+            tk.record(run, loss=loss, **{name: values.mean() for name, values in figures.items()})
+        # Reading the scale waits for the device, and it doubles once in 1,000 steps at most.
+        if accelerator.scaler and step % 50 == 0 and accelerator.scaler.get_scale() > MAX_LOSS_SCALE:
+            accelerator.scaler.update(MAX_LOSS_SCALE)
+
+        if tk.evaluation_due(run):
+            tk.log_evaluation(run, evaluate(accelerator, net, vae, tk.stoppable(run, val_loader)), prefix="")
+            tk.keep_best(run, "vL_tail", higher_is_better=False)
+            if options.samples and accelerator.is_main_process:
+                streams = [tk.generator(options.seed, "sample", index) for index in range(options.samples)]
+                labels = torch.arange(options.samples, device=accelerator.device) % no_class
+                with accelerator.autocast():
+                    _, f_hat = sample(model, vae.quantize, labels, streams, Sampling(top_k=900, top_p=0.96))
+                tk.log_picture(run, "samples", vae.paint(f_hat))
+        tk.end_step(run, lr=lr, wd=decay, stage=stage, epoch=step / steps_per_epoch)  # logs, saves and stops when due
+
+    tk.finish_run(run)
+
+
+if __name__ == "__main__":
+    main()
