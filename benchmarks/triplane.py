@@ -1,0 +1,62 @@
+"""The renderer's forward and backward pass at 128x128 rays of 36 + 36 samples, from planes of 224x224."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.harness import DEVICE, Comparison
+from models.triplane.cameras import Rig, camera_rays, frontal_camera
+from models.triplane.field import FieldDecoder, read_planes
+from models.triplane.render import draws, importance_samples, middles, render
+
+
+def literally(planes: Tensor, decoder: FieldDecoder, rig: Rig, rays: tuple[Tensor, ...]) -> Tensor:
+    """The method step by step: all 32 colours, two whole marches, and the colours sorted."""
+    origins, directions, xi, u = rays
+
+    def field(t: Tensor) -> tuple[Tensor, Tensor]:
+        points = (origins[:, :, None] + t[..., None] * directions[:, :, None]).flatten(1, 2)
+        x = read_planes(planes, points, rig.box_warp, "corrected").mean(1).mT
+        x = F.softplus(F.linear(x, decoder.w1 / 32**0.5, decoder.b1))
+        y = F.linear(x, decoder.w2 / 64**0.5, decoder.b2).unflatten(1, t.shape[1:])
+        return y[..., 0], 1.002 * y[..., 1:].sigmoid() - 0.001
+
+    def march(t: Tensor, s: Tensor, colours: Tensor) -> tuple[Tensor, Tensor]:
+        alpha = 1 - (-F.softplus(middles(s) - 1) * t.diff()).exp()
+        weights = alpha * F.pad(1 - alpha + 1e-10, (1, 0), value=1).cumprod(-1)[..., :-1]
+        return weights, (weights[..., None] * (colours[:, :, :-1] + colours[:, :, 1:]) / 2).sum(2)
+
+    steps = torch.arange(rig.n_coarse, device=DEVICE) + xi
+    coarse = rig.ray_start + steps * (rig.ray_end - rig.ray_start) / (rig.n_coarse - 1)
+    first = field(coarse)
+    fine = importance_samples(coarse, march(coarse, *first)[0], u)
+    s, colours = (torch.cat(pair, 2) for pair in zip(first, field(fine), strict=True))
+    t, order = torch.cat([coarse, fine], 2).sort()
+    return 2 * march(t, s.gather(2, order), colours.gather(2, order[..., None].expand_as(colours)))[1][..., :3] - 1
+
+
+def comparisons() -> Iterator[Comparison]:
+    rig, decoder = Rig(), FieldDecoder().to(DEVICE)
+    planes = torch.randn(1, 3, 32, 224, 224, device=DEVICE, requires_grad=True)
+    origins, directions = camera_rays(frontal_camera(rig).to(DEVICE), 128)
+    rays = origins, directions, *draws(rig, origins, random=True)
+
+    def ours(chunk: int) -> Tensor:
+        laid_out = planes.permute(0, 1, 3, 4, 2).contiguous().permute(0, 1, 4, 2, 3)
+        return render(
+            lambda p: decoder(read_planes(laid_out, p, rig.box_warp, "corrected"), 3), rig, *rays, chunk
+        ).features
+
+    def step(chunk: int) -> None:
+        ours(chunk).square().mean().backward()
+
+    def baseline() -> None:
+        literally(planes, decoder, rig, rays).square().mean().backward()
+
+    with torch.no_grad():
+        torch.testing.assert_close(ours(2048), literally(planes, decoder, rig, rays), atol=1e-3, rtol=0)
+    for name, chunk in {"whole": 0, "in chunks": 2048}.items():
+        yield Comparison(f"Triplane render, {name}", "32 colours, sorted", baseline, partial(step, chunk), rounds=3)

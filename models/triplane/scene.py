@@ -1,0 +1,42 @@
+"""A scene of shaded spheres, ray-traced exactly and so independently of the volume renderer."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from models.triplane.cameras import Rig, camera_rays, orbit_cameras
+
+# Centre and radius in units of the cube's side, and colour.
+SPHERES = [
+    (0.00, -0.04, 0.00, 0.15, 0.95, 0.55, 0.20),
+    (-0.13, 0.13, 0.06, 0.08, 0.25, 0.55, 0.95),
+    (0.15, 0.10, -0.05, 0.09, 0.30, 0.85, 0.45),
+    (0.07, -0.10, 0.17, 0.05, 0.90, 0.30, 0.60),
+]
+LIGHT = (0.48, 0.64, 0.6)  # a unit vector
+SUPERSAMPLING = 3
+
+
+def scene_cameras(rig: Rig, count: int, all_around: bool, generator: torch.Generator) -> Tensor:
+    h, v = 2 * torch.rand(2, count, generator=generator) - 1
+    return orbit_cameras(rig, math.pi / 2 + (math.pi if all_around else 0.6) * h, math.pi / 2 + 0.5 * v)
+
+
+def trace_scene(cameras: Tensor, rig: Rig, side: int) -> Tensor:
+    """(b, 25) -> (b, 3, side, side) uint8."""
+    spheres, images = cameras.new_tensor(SPHERES), []
+    centres, radii, colours = rig.box_warp * spheres[:, :3], rig.box_warp * spheres[:, 3], spheres[:, 4:]
+    for camera in cameras.split(1):
+        origins, directions = (each[0] for each in camera_rays(camera, SUPERSAMPLING * side))
+        offsets = centres - origins[0]
+        closest = directions @ offsets.T
+        half_chords = (radii**2 - offsets.square().sum(1) + closest**2).sqrt()  # NaN on a miss
+        distances, hit = (closest - half_chords).nan_to_num(math.inf).min(1)
+        normals = (origins + distances[:, None] * directions - centres[hit]) / radii[hit, None]
+        shaded = colours[hit] * (0.6 + 0.4 * normals @ cameras.new_tensor(LIGHT))[:, None]
+        image = shaded.where(distances[:, None].isfinite(), float(rig.white_back))
+        images.append(F.avg_pool2d(rearrange(image, "(y x) c -> c y x", x=SUPERSAMPLING * side), SUPERSAMPLING))
+    return (255 * torch.stack(images)).round().byte()

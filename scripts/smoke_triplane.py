@@ -1,0 +1,263 @@
+#!/usr/bin/env python
+"""Test a machine or a cluster before a long job, with a ViT-to-triplane volume renderer (Chan et al. 2022).
+
+    python scripts/smoke_triplane.py --smoke
+    accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/smoke_triplane.py
+    python scripts/smoke_triplane.py --cfg shapenet --fit-steps 400
+
+It takes a few optimiser steps at full size, prints a table of checks and one of the processes, and exits with 1 if a
+check fails. With --fit-steps it then fits a model to posed views, and writes an orbit; the options of a training run
+apply to that fit. docs/triplane.md has the figures.
+"""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator, GradScalerKwargs
+from torch import Tensor, nn
+
+import trainkit as tk
+from models.triplane.cameras import RIGS, check_camera, frontal_camera, orbit_path, sees_box
+from models.triplane.model import Triplane, TriplaneConfig, Views
+from models.triplane.scene import trace_scene
+from models.vqvae import to_pixels
+from trainkit import common, health, option
+from trainkit.files import digest
+from trainkit.posed import read_views, scene_views
+
+Regulariser = Literal["l1", "l1-alt", "monotonic-detach", "monotonic-fixed", "total-variation"]
+PRECISION_TOLERANCE = 0.02  # mean difference of pixels in [-1, 1]
+FIT_ONLY = ("data", "init_from", "grad_accum", "quantization_bits", "stop_after", "rays", "orbit")
+
+
+@dataclass
+class Options(tk.TrainOptions):
+    cfg: Literal["ffhq", "afhq", "shapenet"] = option("ffhq", "the cameras, ray range and samples per ray")
+    image_size: int = common("image_size", 128)
+    patch: int = option(16, "plane texels along each of the 14 tokens of a side", low=1, high=64)
+    sr_module: Literal["none", "conv"] = option("none", "conv renders at half size, and enlarges with convolutions")
+    plane_axes: Literal["corrected", "eg3d"] = option("corrected", "eg3d is the original's, with no y-z plane")
+    density_reg: float = option(0.25, "weight of the density regulariser; 0 is off", low=0)
+    density_reg_every: int = option(4, "apply it on one step in this many, that many times as strong", low=1)
+    density_reg_p_dist: float = option(0.004, "distance between the points that l1 compares", above=0)
+    reg_type: Regulariser = option("l1", "the density regulariser")
+    decoder_lr_mul: float = option(1.0, "factor on the field decoder's learning rate", above=0)
+    c_scale: float = option(1.0, "factor on the camera that conditions the tokens; 0 is off", low=0)
+    camera: list[float] = option([], "25 numbers to check with; by default the frontal camera", free=True)
+    chunk: int = option(2048, "rays marched at a time; 0 is all", low=0, free=True)
+    steps: int = option(3, "optimiser steps to check", low=2, free=True)
+    learning_rate: float = option(1e-3, "Adam's rate; in a fit it falls by a cosine", "--lr", above=0)
+    max_steps: int | None = common("max_steps", None, "--fit-steps")
+    epochs: float = common("epochs", None)
+    data: str = option("scene", "what to fit: scene, or a folder or zip with a dataset.json", "--data_path")
+    rays: int = option(256, "pixels fitted in each view of a batch; all with --sr-module conv", low=1)
+    orbit: Literal["sway", "turn"] | None = option(None, "by default turn for shapenet, else sway", free=True)
+
+
+SMOKE = dict(image_size=16, patch=2, steps=2, rays=32)
+FIT = dict(image_size=64, patch=4, batch_size=8, eval_every=200, decoder_lr_mul=10.0)  # sized for a CPU
+
+
+def read_options() -> tuple[Options, bool]:
+    """The options, and whether they ask for a fit."""
+    options = tk.parse_options(Options, {})
+    fitting = bool(options.max_steps or options.epochs)
+    defaults = FIT if fitting else {"batch_size": int(os.environ.get("WORLD_SIZE", "1"))}
+    options = tk.parse_options(Options, {}, defaults | (SMOKE if options.smoke else {}))
+    for name in FIT_ONLY:
+        if not fitting and getattr(options, name) != getattr(Options, name):
+            raise tk.UserError(f"--{name.replace('_', '-')} applies to a fit: add --fit-steps")
+    if options.sr_module == "conv" and options.image_size % 2:
+        raise tk.UserError(f"--sr-module conv needs an even --image-size, not {options.image_size}")
+    return options, fitting
+
+
+def model_config(options: Options) -> TriplaneConfig:
+    shared = {name: value for name, value in asdict(options).items() if name in TriplaneConfig.__annotations__}
+    return TriplaneConfig(**asdict(RIGS[options.cfg]), **shared, super_resolution=options.sr_module == "conv")
+
+
+def warn_if_blind(cameras: Tensor, config: TriplaneConfig) -> None:
+    if blind := int((~sees_box(cameras, config)).sum()):
+        span = f"{config.ray_start} to {config.ray_end}"
+        tk.say(f"warning: {blind} of {len(cameras)} cameras miss the box at distances {span}: try another --cfg")
+
+
+def regularising(options: Options, step: int) -> bool:
+    return options.density_reg > 0 and (step - 1) % options.density_reg_every == 0
+
+
+def image_loss(views: Views, targets: Tensor, options: Options) -> Tensor:
+    """targets: uint8. The raw image is trained too, so that the geometry has to explain the picture."""
+    targets = targets / 127.5 - 1
+    loss = F.mse_loss(views.image, targets)
+    if options.sr_module == "conv":
+        loss = loss + F.mse_loss(views.image_raw, F.avg_pool2d(targets, 2))
+    return loss if views.penalty is None else loss + options.density_reg_every * views.penalty
+
+
+def colour_and_depth(views: Views, config: TriplaneConfig) -> Tensor:
+    """(b, 2, 3, side, side) uint8. Near is bright, and empty is black."""
+    nearness = views.opacity * (config.ray_end - views.depth) / (config.ray_end - config.ray_start)
+    depth = F.interpolate(2 * nearness - 1, config.image_size).expand_as(views.image)
+    return to_pixels(torch.stack([views.image, depth], 1).detach().nan_to_num())
+
+
+@torch.no_grad()
+def precision_error(accelerator: Accelerator, model: Triplane, tokens: Tensor, cameras: Tensor) -> float:
+    """How far a small render in the launch's 16 bits, or else in bf16, is from fp32. Call it before `prepare`."""
+    config, dtype = model.config, torch.float16 if accelerator.mixed_precision == "fp16" else torch.bfloat16
+    model.eval().config = replace(config, image_size=min(32, config.image_size))
+    with torch.autocast(accelerator.device.type, dtype):
+        rounded = model(tokens, cameras).image
+    error = (rounded - model(tokens, cameras).image).abs().mean().item()
+    model.train().config = config
+    return error
+
+
+def check(accelerator: Accelerator, options: Options) -> tuple[dict[str, Any], Tensor]:
+    """The results, and a picture. A failed check ends the steps, as DDP may hang or raise on the next."""
+    config, device, share = model_config(options), accelerator.device, options.batch_size // accelerator.num_processes
+    camera = torch.tensor([options.camera]) if options.camera else frontal_camera(config)
+    with tk.blame("--camera"):
+        check_camera(camera[0])
+    warn_if_blind(camera, config)
+    cameras, targets = camera.to(device).expand(share, -1), trace_scene(camera, config, config.image_size).to(device)
+    stream = tk.generator(options.seed, "tokens", accelerator.process_index)  # other tokens, so other gradients
+    tokens = torch.randn(share, config.grid**2, config.width, generator=stream).to(device)
+
+    model = Triplane(config).to(device)
+    tk.say(f"model: {sum(p.numel() for p in model.parameters()):,} parameters; {share} images for each process")
+    error = precision_error(accelerator, model, tokens, cameras)
+    net, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), options.learning_rate, fused=True))
+    checks = {"same_weights_before": health.same_weights(model), "mixed_precision": error < PRECISION_TOLERANCE}
+    seconds, losses = [], []
+    for step in range(1, options.steps + 1):
+        start = health.clock(device)
+        with health.own_gradients(model) as own:
+            views = net(tokens, cameras, regularise=regularising(options, step))
+            loss = image_loss(views, targets.expand(share, -1, -1, -1), options)
+            accelerator.backward(loss)
+        paused = health.clock(device)
+        checks |= {
+            "output_shape": views.image.shape == (share, 3, config.image_size, config.image_size),
+            "finite_outputs": all(each.isfinite().all() for each in views if each is not None),
+            "finite_gradients": all(gradient.isfinite().all() for gradient in own.values()),
+            "every_parameter_has_a_gradient": all(p in own and own[p].any() for p in model.parameters()),
+            "gradients_are_the_mean": health.gradients_are_means(accelerator, model, own),
+        }
+        checks, resumed = health.on_every_process(checks), health.clock(device)
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(paused - start + health.clock(device) - resumed)
+        losses.append(loss.nan_to_num(-1, -1).item())
+        if not all(checks.values()):
+            break
+    checks["same_weights_after"] = health.same_weights(model)
+
+    processes, bandwidth = health.describe_processes(accelerator, seconds[-1]), health.allreduce_bandwidth(accelerator)
+    health.say_table([{"check": name, "result": "ok" if passed else "FAILED"} for name, passed in checks.items()])
+    health.say_table(processes)
+    results = {"image_shape": list(views.image.shape), "checks": checks, "processes": processes, "losses": losses}
+    counts = {"steps": len(losses), "examples": options.batch_size, "allreduce_gb_per_second": bandwidth}
+    return results | counts, colour_and_depth(views, config)[0]
+
+
+@torch.no_grad()
+def evaluate(accelerator: Accelerator, net: nn.Module, scene: dict[str, Tensor], batches: Iterable[Any]) -> dict:
+    """PSNR is that of all held-out views' squared error, on 8-bit pixels."""
+    rows = []
+    for images, cameras in batches:
+        errors = ((to_pixels(net(cameras=cameras, **scene).image).float() - images) / 255).square().mean((1, 2, 3))
+        rows.append(accelerator.gather_for_metrics(errors).cpu())
+    return {
+        "psnr": -10 * math.log10(max(1e-10, torch.cat(rows).double().mean().item())),
+        "examples": sum(map(len, rows)),
+    }
+
+
+def fit(accelerator: Accelerator, options: Options) -> None:
+    # Dropout would only blur a single scene.
+    config, device = replace(model_config(options), holds_tokens=True, dropout=0.0), accelerator.device
+    if options.data == "scene":
+        posed = scene_views(config, config.image_size, all_around=options.cfg == "shapenet")
+    else:
+        posed = read_views(options.data, config.image_size, options.max_device_gib)
+    warn_if_blind(posed.cameras, config)
+    train, val = posed.split(device)
+    total_steps, steps_per_epoch = tk.run_length(options, len(train))
+    results = check(accelerator, replace(options, batch_size=accelerator.num_processes))[0]
+    stop_if_failed(results["checks"])
+    accelerator.free_memory()  # forget the checked model, so that checkpoints leave it out
+
+    model = Triplane(config).to(device)
+    if options.init_from and tk.needs_first_weights(accelerator, options):
+        tk.copy_weights(tk.load_model(options.init_from, Triplane), model)
+    optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.99), fused=True)
+    identity = "scene" if options.data == "scene" else digest(posed.cameras.tolist(), posed.images.sum().item())
+    run = tk.open_run(accelerator, options, model, total_steps, steps_per_epoch, identity)
+    val_loader = tk.eval_loader(accelerator, val, options.batch_size)
+    net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
+    tk.compress_gradients(run, net)
+    tk.resume(run, net)
+    # One camera conditions every view. Given each view's own, the planes could show each a different scene.
+    scene = {"tokens": model.tokens, "condition": frontal_camera(config).to(device)}
+
+    for step, micro_batches in tk.train_batches(run, train):
+        lr = options.learning_rate * min(step / 10, (1 + math.cos(math.pi * (step - 1) / total_steps)) / 2)
+        optimizer.param_groups[0]["lr"] = lr
+        for images, cameras in micro_batches:
+            pixels = None
+            if options.sr_module == "none":
+                pixels = torch.randint(config.image_size**2, (len(images), options.rays), device=device)
+                images = images.flatten(2).take_along_dim(pixels[:, None], 2)[..., None]
+            with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
+                views = net(cameras=cameras, pixels=pixels, regularise=regularising(options, step), **scene)
+                loss = image_loss(views, images, options)
+                accelerator.backward(loss)
+                optimizer.step()
+                optimizer.zero_grad()
+            tk.record(run, loss=loss)
+
+        if tk.evaluation_due(run):
+            tk.log_evaluation(run, evaluate(accelerator, net.eval(), scene, tk.stoppable(run, val_loader)))
+            tk.keep_best(run, "psnr", higher_is_better=True)
+            net.train()
+        tk.end_step(run, lr=lr)  # logs, saves and stops, each when it is due
+
+    if accelerator.is_main_process:
+        turning = options.orbit == "turn" if options.orbit else options.cfg == "shapenet"
+        with torch.no_grad():
+            path = orbit_path(config, 24, turning).to(device).split(4)
+            frames = torch.cat([colour_and_depth(model.eval()(cameras=each, **scene), config) for each in path])
+        tk.save_gif(torch.cat(frames.unbind(1), 3), run.folder / "pictures" / "orbit.gif")
+        tk.save_grid(frames[0], run.folder / "pictures" / "render.png")
+    tk.finish_run(run, image_shape=results["image_shape"], checks=results["checks"])
+
+
+def stop_if_failed(checks: dict[str, bool]) -> None:
+    if failed := [name for name, passed in checks.items() if not passed]:
+        raise tk.UserError(f"failed checks: {', '.join(failed)}")
+
+
+def main() -> None:
+    options, fitting = read_options()
+    # The usual first loss scale is meant to overflow, which here would look like a fault.
+    accelerator = Accelerator(**tk.accelerator_settings(options, GradScalerKwargs(init_scale=2.0**10)))
+    tk.check_launch(accelerator, options)
+    if fitting:
+        return fit(accelerator, options)
+    folder = tk.unclaimed(tk.output_folder(accelerator, options), ("results.json", "render.png"))
+    results, picture = check(accelerator, options)
+    tk.save_grid(picture, folder / "render.png")
+    tk.write_results(accelerator, folder, results)
+    stop_if_failed(results["checks"])
+
+
+if __name__ == "__main__":
+    main()
