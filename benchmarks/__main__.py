@@ -1,13 +1,14 @@
 """python -m benchmarks [TASK ...]"""
 
 import argparse
+import os
 from importlib import import_module
 
 import torch
 
 from benchmarks.harness import DEVICE, HEADER, PRECISIONS, matmul_rate, measure
 
-TASKS = ["cifar"]
+TASKS = ["cifar", "imagegpt", "var", "meta", "triplane"]
 
 
 def main() -> None:
@@ -16,6 +17,7 @@ def main() -> None:
     tasks = parser.parse_args().tasks or TASKS
     if unknown := set(tasks) - set(TASKS):
         parser.error(f"no benchmark is called {unknown.pop()}")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which counts memory, would print into the table
     device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     rates = ", ".join(f"{matmul_rate(precision) / 1e9:,.0f} GFLOP/s in {precision}" for precision in PRECISIONS)
     print(f"torch {torch.__version__} on {device}; a large matrix product runs at {rates}\n\n{HEADER}")

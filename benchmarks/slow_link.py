@@ -39,7 +39,8 @@ def stepper(method: str, batch: int) -> Callable[[], None]:
     if method == "fp16 hook":
         net.register_comm_hook(None, default_hooks.fp16_compress_hook)
     if method.endswith("bits"):
-        names, bits = {parameter: name for name, parameter in model.named_parameters()}, int(method[0])
+        names: dict[torch.Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+        bits = int(method[0])
         net.register_comm_hook(Compression(names, bits, feedback=bits <= 3), quantised_allreduce)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, fused=True)
 
@@ -60,7 +61,7 @@ def work(options: argparse.Namespace) -> None:
     counter = Path(f"/sys/class/net/{device}/statistics/tx_bytes")
     steppers = {method: stepper(method, options.batch) for method in METHODS}
     for rate in options.rates:
-        limit = ["pfifo"] if rate == "none" else ["tbf", "rate", rate, "burst", "256kb", "latency", "50ms"]
+        limit = ["pfifo"] if rate == "none" else ["tbf", "rate", rate, "burst", "64kb", "latency", "50ms"]
         subprocess.run(["tc", "qdisc", "replace", "dev", device, "root", *limit], check=True)
         samples: dict[str, list[tuple[float, int]]] = {method: [] for method in METHODS}
         for _ in range(options.rounds):

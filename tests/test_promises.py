@@ -6,6 +6,13 @@ from launching import DIE, Job, after_step, assert_same_weights, launch, metrics
 # Each row: flags for a run of six steps, then those that switch off what depends on the process count.
 ROWS = {
     "train_cifar.py": ("--crop-padding 1 --flip --base-lr 0.01", "--norm group"),
+    "pretrain_imagegpt.py": ("--flip --resid-pdrop 0.1 --hidden-size 64 --samples 2", "--resid-pdrop 0"),
+    "train_vqvae.py": ("--hflip --revive-every 2 --lr 1e-3", ""),
+    "train_var.py": ("--hflip --drop-path 0.2 --pg 0.8 --pg0 0 --ls 0.1 --tblr 2e-3 --samples 2", "--drop-path 0"),
+    "train_meta.py": (
+        "-mc performer -o favor_redraw=2|attn_loss_steps=4|distributed_loss_steps=4|lr_sched_args.step_size=2",
+        "--frozen-bn -mc oml -o optim=SGD|optim_args.lr=0.1",  # whose gradients are of the second order
+    ),
 }
 
 

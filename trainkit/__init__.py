@@ -13,9 +13,9 @@ from trainkit.loop import end_step, evaluation_due, steps, stoppable
 from trainkit.metrics import log_evaluation, log_picture, record
 from trainkit.naming import claim_output, evaluation_folders, needs_first_weights, output_folder, unclaimed
 from trainkit.options import DataOptions, LaunchOptions, TrainOptions, common, option, parse_options
-from trainkit.pictures import plot_confusion, plot_lines, save_grid, save_image, writing_npz
+from trainkit.pictures import plot_confusion, plot_lines, save_gif, save_grid, save_image, writing_npz
 from trainkit.presets import as_options, find_preset, read_yaml
 from trainkit.run import finish_run, keep_best, open_run, write_results
-from trainkit.seeds import generator, sample_noise
+from trainkit.seeds import derive_seed, generator, sample_noise
 from trainkit.state import Run
 from trainkit.weights import copy_weights, load_model, model_folder, save_model

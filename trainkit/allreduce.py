@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 from torch.futures import Future
 
 from trainkit.codec import decode, encode, message_bytes
@@ -28,7 +28,7 @@ MIN_QUANTISED = 1024  # smaller parameters, and biases and norms of any size, ar
 class Compression:
     """The hook's settings and state."""
 
-    names: dict[nn.Parameter, str]  # state is keyed by parameter, because DDP regroups its buckets
+    names: dict[Tensor, str]  # state is keyed by parameter, because DDP regroups its buckets
     bits: int
     block_size: int = 1024
     stochastic: bool = False
@@ -36,9 +36,7 @@ class Compression:
     seed: int = 0
     scaler: torch.amp.GradScaler | None = None
     step: int = 0  # seeds the stochastic rounding
-    residuals: dict[str, Tensor] = field(
-        default_factory=dict
-    )  # without the loss scale, so a new scale cannot skew them
+    residuals: dict[str, Tensor] = field(default_factory=dict)  # unscaled, so that a new loss scale cannot skew them
     bytes_per_step: int = 0  # sent by this rank in the last step
     transfers: list["_Transfer"] = field(default_factory=list)
 
@@ -94,7 +92,7 @@ def _scatter(state: Compression, bucket: dist.GradBucket) -> _Transfer:
         transfer.sent += 2 * (ranks - 1) * transfer.exact_sum.nbytes // ranks  # by a ring
     if transfer.quantised:
         transfer.chunks = _fill_blocks(state, transfer.quantised, ranks)
-        size = message_bytes(*transfer.chunks.shape[1:], state.bits)
+        size = message_bytes(transfer.chunks.shape[1], state.block_size, state.bits)
         outgoing = buffer.new_empty(ranks, size, dtype=torch.uint8)
         for owner, chunk in enumerate(transfer.chunks):
             if owner != rank:

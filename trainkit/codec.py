@@ -19,7 +19,7 @@ def encode(blocks: Tensor, bits: int, generator: torch.Generator | None = None) 
 
     A block that holds inf or NaN keeps a non-finite range, so that it decodes as non-finite and a loss scaler sees it.
     """
-    message = blocks.new_zeros(message_bytes(*blocks.shape, bits), dtype=torch.uint8)
+    message = blocks.new_zeros(message_bytes(len(blocks), blocks.shape[1], bits), dtype=torch.uint8)
     levels = 2**bits - 1
     for values, ranges, packed in _tiles(blocks, message, bits):
         lo = values.amin(1, keepdim=True)

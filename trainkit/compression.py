@@ -1,6 +1,6 @@
 """Turn the quantisation options into a hook on a prepared model."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from trainkit.allreduce import Compression, quantised_allreduce
 from trainkit.errors import say
@@ -20,7 +20,7 @@ def compress_gradients(run: Run, prepared: nn.Module) -> None:
         say("note: one process sends no gradients, so --quantization-bits changes nothing")
         return
     feedback = options.error_feedback == "on" or (options.error_feedback == "auto" and bits <= 3 and not stochastic)
-    names = {parameter: name for name, parameter in run.model.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in run.model.named_parameters()}
     run.compression = Compression(
         names, bits, options.quantization_bucket_size, stochastic, feedback, options.seed, run.accelerator.scaler
     )

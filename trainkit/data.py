@@ -94,14 +94,16 @@ def load_images(
     training: bool = True,
     crop_zoom: float | None = None,
     resample: Image.Resampling = Image.Resampling.LANCZOS,
+    pad: bool = False,
 ) -> ImageData:
     """Turn `--data` into square images, labels and class names.
 
     Images are resized by their shorter side and cropped in the centre. With `crop_zoom` they are resized to that many
     times `side` and training images are cropped at random, which needs the whole image, so they are read from disk.
-    `labelled` demands two classes or more, and `training` an image to evaluate on.
+    With `pad` they are fitted into the square on white. `labelled` demands two classes or more, and `training` an
+    image to evaluate on.
     """
-    framing = Framing(side, crop_zoom or 1.0, resample)
+    framing = Framing(side, crop_zoom or 1.0, resample, pad)
     with accelerator.local_main_process_first():  # the others then find the download and the cache
         source = find_source(options.data, options.dataset_dir)
         if labelled and len(source.classes) < 2:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
+from typing import TextIO, cast
 
 from tqdm import tqdm
 
@@ -42,7 +43,8 @@ def say(message: str) -> None:
 
 def exit_on_error(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
     """A `sys.excepthook` that prints a UserError as one line and never waits for the other processes."""
-    sys.stderr = sys.__stderr__  # torch.distributed wraps this hook and holds its output back until it returns
+    # torch.distributed wraps this hook, and would hold its output back until it returns.
+    sys.stderr = cast(TextIO, sys.__stderr__)
     if rank() != 0:
         # Most errors strike every process. If rank 0 has this one too, the launcher ends us before we repeat it.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -65,7 +65,7 @@ def save_imagegpt(model: ImageGPT, folder: Path) -> None:
     write_json(folder / "preprocessor_config.json", processor)
 
 
-def load_imagegpt(name: str | Path, **dropouts: float) -> ImageGPT:
+def load_imagegpt(name: str | Path, **dropouts: Any) -> ImageGPT:
     """From a run, a transformers folder or a hub id. On the CPU, in eval mode, and with no dropout unless given."""
     if is_hub_name(str(name), 2):
         for files in (["config.json"], ["preprocessor_config.json"], WEIGHT_FILES):

@@ -53,11 +53,14 @@ class Framing(NamedTuple):
     side: int
     zoom: float = 1.0
     resample: Image.Resampling = Image.Resampling.LANCZOS
+    pad: bool = False  # instead fit the longer side, and centre the image on white
 
 
 def read_square(item: Item, framing: Framing, across: float = 0.5, down: float = 0.5) -> np.ndarray:
     """(side, side, 3) uint8. `across` and `down`, in [0, 1), place the square; by default it is centred."""
     image = open_image(item)
+    if framing.pad:
+        return np.asarray(ImageOps.pad(image, (framing.side, framing.side), framing.resample, "white"))
     short, side = round(framing.zoom * framing.side), framing.side
     width, height = (length * short // min(image.size) for length in image.size)
     left, top = int(across * (width - side + 1)), int(down * (height - side + 1))

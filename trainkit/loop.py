@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from trainkit.checkpoints import save_checkpoint
 from trainkit.errors import say
-from trainkit.metrics import collect, write_row
+from trainkit.metrics import collect, headline, write_row
 from trainkit.seeds import derive_seed
 from trainkit.state import Run
 
@@ -65,8 +65,7 @@ def end_step(run: Run, **values: float) -> None:
     if saving or stopping or stop_signal or overdue:
         save_checkpoint(run)
     if row:  # only now: Ctrl-C may have ended the program that reads our output
-        shown = (f"{name} {value:.4g}" for name, value in row.items() if "/" not in name and isinstance(value, float))
-        say(f"step {step}/{run.total_steps}  " + "  ".join(shown))
+        say(f"step {step}/{run.total_steps}  {headline(row)}")
     if (stopping or stop_signal) and not last:
         _stop(run, stop_signal)
     clock.read_at = time.perf_counter()
@@ -86,7 +85,7 @@ def stoppable(run: Run, batches: Iterable[Element]) -> Iterator[Element]:
 
 def speed(run: Run) -> dict[str, float]:
     """Training examples per second in the steady state, and what compression sends."""
-    figures: dict[str, float] = {"images_per_second": run.options.batch_size / run.progress.seconds_per_step}
+    figures: dict[str, float] = {f"{run.unit}_per_second": run.options.batch_size / run.progress.seconds_per_step}
     if run.compression and run.compression.bytes_per_step:
         figures["bytes_sent_per_step"] = run.compression.bytes_per_step
     return figures

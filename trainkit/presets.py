@@ -27,7 +27,7 @@ class _Loader(yaml.SafeLoader):
 
 # YAML 1.1 reads 1e-4 as text, and a date as an object that JSON cannot store.
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def parse_yaml(text: str | bytes, subject: object) -> Any:
@@ -70,7 +70,7 @@ def find_preset(name: str, family: str) -> Path:
 def as_options(kind: type[LaunchOptions], values: Mapping[str, Any], subject: object) -> dict[str, Any]:
     """Check `values` as if they had been typed as flags, and return them under the options' own names."""
     names = {spec.name: spec.name for spec in fields(kind)}
-    names |= {alias.lstrip("-"): spec.name for spec in fields(kind) for alias in spec.metadata["aliases"]}
+    names |= {alias.lstrip("-"): spec.name for spec in fields(kind) for alias in spec.metadata.get("aliases", ())}
     names = {spelling.replace("-", "_"): name for spelling, name in names.items()}
     argv, chosen = [], []
     for key, value in values.items():

@@ -48,6 +48,7 @@ class Run:
     total_steps: int
     steps_per_epoch: int
     save_model: Callable[[Any, Path], None] = save_model  # writes model/ and best/
+    unit: str = "images"  # what a batch is made of
     progress: Progress = field(default_factory=Progress)
     clock: Clock = field(default_factory=Clock)
     recorded: dict[str, list[Tensor]] = field(default_factory=dict)  # on the device, not yet in progress.totals

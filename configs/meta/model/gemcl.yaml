@@ -1,0 +1,5 @@
+# GeMCL with its predictive distribution.
+include: base.yaml
+model: ClassIncrementalModel
+cil_core: GeMCL
+map: false

@@ -1,0 +1,3 @@
+# GeMCL with its most probable variance.
+include: gemcl.yaml
+map: true

@@ -1,0 +1,4 @@
+# The prototypical network.
+include: base.yaml
+model: ClassIncrementalModel
+cil_core: PrototypicalNetwork

@@ -1,0 +1,43 @@
+"""Learners that keep statistics of each class: the prototypical network, and GeMCL (Banayeeanzade et al. 2021)."""
+
+import torch
+from torch import Tensor, nn
+
+from models.meta.common import Episodes, MetaConfig, Outcome, outcome
+from models.meta.encoders import build_encoder, encode
+
+
+class Core(nn.Module):
+    def __init__(self, config: MetaConfig) -> None:
+        super().__init__()
+        self.config = config
+        if config.cil_core == "GeMCL":  # the Gamma prior on each dimension's precision
+            self.alpha, self.beta = nn.Parameter(torch.tensor(100.0)), nn.Parameter(torch.tensor(1000.0))
+        self.image_proj = nn.Linear(config.features, config.hidden_dim)
+
+    def forward(self, train: Tensor, test: Tensor) -> Tensor:
+        """Features (b, n, d) and (b, m, d) -> (b, m, t) logits."""
+        shots = self.config.train_shots
+        train, test = self.image_proj(train).float().unflatten(1, (-1, shots)), self.image_proj(test).float()
+        means = train.mean(2)
+        squares = (test[:, :, None] - means[:, None]).square()
+        if self.config.cil_core == "PrototypicalNetwork":
+            return -squares.sum(-1)
+        alpha = self.alpha + shots / 2
+        beta = (self.beta + (train - means[:, :, None]).square().sum(2) / 2)[:, None]
+        if self.config.map:
+            variance = beta / (alpha - 0.5)
+            return -(squares / variance + (variance + 1e-8).log()).sum(-1) / 2
+        variance = beta / alpha * (1 + 1 / shots)
+        # As upstream: a true Student-t would halve the last term.
+        return -((alpha + 0.5) * (squares / (2 * alpha * variance)).log1p() + (variance + 1e-8).log()).sum(-1)
+
+
+class ClassIncrementalModel(nn.Module):
+    def __init__(self, config: MetaConfig) -> None:
+        super().__init__()
+        self.config, self.x_encoder, self.cil_core = config, build_encoder(config), Core(config)
+
+    def forward(self, episodes: Episodes) -> Outcome:
+        logits = self.cil_core(*encode(self.x_encoder, episodes.train_x, episodes.test_x))
+        return outcome(logits, episodes.test_y[..., None], self.config)

@@ -1,0 +1,164 @@
+#!/usr/bin/env python
+"""Score a meta-continual learner (Lee, Son and Kim 2023) on fresh episodes of the classes it was meta-trained on.
+
+    python scripts/meta_train_score.py -l runs/NAME
+    python scripts/meta_train_score.py -l runs/NAME --meta-test --tasks 10 --train-shots 1
+    accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/meta_train_score.py -l runs/NAME
+
+Beside the meta-test score it shows meta-overfitting. The run may be one of train_meta.py or of the authors' trainer.
+Writes meta_train_scores.pt, .json and .png into it. docs/meta.md has the figures.
+"""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+from tqdm import tqdm
+
+import trainkit as tk
+from models.meta import MetaConfig
+from trainkit import common, option
+from trainkit.files import digest, replacing, write_json
+from trainkit.meta.classes import load_pool, split_classes
+from trainkit.meta.config import AS_OPTIONS, IGNORED, Recipe, overridden, read_config, typed
+from trainkit.meta.episodes import Stream, draw_episodes
+from trainkit.meta.runs import SavedRun, build_learner, read_run
+
+CHANGEABLE = ("tasks", "train_shots", "test_shots", "meta_train_classes", "meta_test_classes")
+UNTRAINED = dict(model="ClassIncrementalModel", dataset="digits", x_c=1, x_h=16, x_w=16, tasks=3, eval_iters=2)
+
+
+@dataclass
+class Options(tk.DataOptions):
+    output_dir: str | None = common("output_dir", None, "-l")
+    data: str = common("data", "")
+    max_device_gib: float = common("max_device_gib", 16.0)
+    episodes: int | None = option(None, "how many to score; by default the run's eval_iters x eval_batch_size", low=1)
+    meta_test: bool = option(False, "also score the meta-test classes, and give the gap")
+    tasks: int | None = option(None, "tasks in an episode; by default the run's", low=1)
+    train_shots: int | None = option(None, "train examples of each task; by default the run's", low=1)
+    test_shots: int | None = option(None, "test examples of each task; by default the run's", low=1)
+    meta_train_classes: list[str] = option([], "names, or a file of them; by default the run's")
+    meta_test_classes: list[str] = option([], "the same for the meta-test classes")
+    allow_unfinished: bool = option(False, "score the newest checkpoint of a run that has not ended")
+    batch_size: int | None = option(None, "episodes per batch, over all processes", "--eval-batch-size", low=1)
+    grad_accum: int | None = option(None, "bites that a batch is cut into", "--num-bites", low=1)
+    model_config: str | None = option(None, "not needed; checked against the run", "-mc")
+    data_config: str | None = option(None, "not needed; checked against the run", "-dc")
+    override: str = option("", "as 'tasks=10|eval_iters=4'; what shapes the learner must agree with the run", "-o")
+
+
+def scoring_config(options: Options, saved: dict[str, Any]) -> dict[str, Any]:
+    """The run's own config, with the changes that leave it the same learner."""
+    for name, family, key in [(options.model_config, "model", "model"), (options.data_config, "data", "dataset")]:
+        if name and (theirs := read_config(tk.find_preset(name, f"meta/{family}")).get(key)) != saved.get(key):
+            raise tk.UserError(f"{name} has {key} {theirs}, and the run has {saved.get(key)}: -l alone is enough")
+    config = overridden(saved, options.override)
+    for key, value in config.items():
+        if key not in (*CHANGEABLE, *AS_OPTIONS, *IGNORED) and value != saved.get(key):
+            raise tk.UserError(f"--override sets {key} to {value}, and the run has {saved.get(key)}: leave it out")
+    if options.image_size not in (None, config.get("x_w")):
+        raise tk.UserError(f"--image-size is {options.image_size}, and the run has {config.get('x_w')}: leave it out")
+    return config | {name: value for name in CHANGEABLE if (value := getattr(options, name))}
+
+
+def check_split_is_known(recipe: Recipe, identity: str) -> None:
+    """An upstream run does not store its split, which follows from the order of the rows in its data."""
+    reproducible = recipe.dataset == "omniglot" or recipe.dataset == identity == "cifar100"
+    if not (reproducible or recipe.meta_train_classes or recipe.meta_test_classes):
+        official = "score it on the official files (--data cifar100), or " * (recipe.dataset == "cifar100")
+        raise tk.UserError(
+            f"this run's split of {recipe.dataset} depends on the order of its rows: {official}give "
+            "--meta-train-classes or --meta-test-classes"
+        )
+
+
+@torch.no_grad()
+def score(accelerator: Accelerator, net: nn.Module, stream: Stream, episodes: int, bite: int) -> dict[str, Any]:
+    """Loss and accuracy: the mean, the half-width of its 95% interval, and the mean at each place in the episode."""
+    loader = accelerator.prepare(tk.index_loader(accelerator, episodes, bite))
+    sums = squares = torch.zeros((), dtype=torch.float64)  # only sums are kept, so memory stays flat
+    for indices in tqdm(loader, stream.name, leave=False, disable=not accelerator.is_main_process or None):
+        with accelerator.autocast():
+            outcome = net(draw_episodes(stream, indices.tolist()))
+        figures = [each.float() for each in (outcome.loss, outcome.correct) if each is not None]
+        by_task = torch.stack([each.reshape(len(each), stream.config.tasks, -1).mean(2) for each in figures], 1)
+        # One row per episode, so that the repeats which fill the last batch can be dropped.
+        by_task = accelerator.gather_for_metrics(by_task).cpu().double()
+        sums, squares = sums + by_task.sum(0), squares + by_task.mean(2).square().sum(0)
+
+    scores: dict[str, Any] = {}
+    for name, task_means, square in zip(("loss", "acc"), sums / episodes, squares.tolist(), strict=False):
+        mean = task_means.mean().item()
+        if not math.isfinite(mean):
+            raise tk.UserError(f"the {name} is not finite: the weights have diverged, or need more than 16 bits")
+        # Examples of one episode are not independent, so the spread is that of whole episodes.
+        error = math.sqrt(max(0, square / episodes - mean**2) / (episodes - 1)) if episodes > 1 else None
+        scores |= {name: mean, f"{name}_ci95": error and 1.96 * error, f"{name}_by_task": task_means.tolist()}
+    return scores
+
+
+def write_scores(accelerator: Accelerator, folder: Path, results: dict[str, Any], settings: dict[str, Any]) -> None:
+    """Under the original's name, which the next score replaces, and under scores/, where each setting has its own."""
+    if accelerator.is_main_process:
+        means = {key: results[key] for key in ("loss/train", "acc/train") if key in results}
+        with replacing(folder / "meta_train_scores.pt") as draft, draft.open("wb") as file:
+            torch.save(means, file)
+        name = "{tasks}-tasks-{train_shots}-shots-{examples}-episodes".format(**settings)
+        write_json(folder / "scores" / f"{name}-{digest(settings, list(results))[:8]}.json", results | settings)
+    shown = "acc" if "acc/train" in results else "loss"
+    lines = {f"meta-{key.split('/')[1]}": line for key, line in results.items() if key.startswith(f"{shown}_by_task")}
+    tk.plot_lines(lines, "task's place in the episode", shown, folder / "meta_train_scores.png")
+    tk.write_results(accelerator, folder, results | settings, "meta_train_scores.json")
+
+
+def main() -> None:
+    options = tk.parse_options(Options, dict(episodes=64, meta_test=True))
+    accelerator = Accelerator(**tk.accelerator_settings(options))
+    tk.check_launch(accelerator, options)
+    folder = tk.output_folder(accelerator, options)
+    if options.smoke and not any(folder.glob("*")):
+        tk.say("note: --smoke without a run scores an untrained prototypical network")
+        saved = SavedRun(UNTRAINED, build_learner(typed(MetaConfig, UNTRAINED)).state_dict(), 0, {"data": "digits"})
+    elif options.output_dir:
+        saved = read_run(folder, options.allow_unfinished)
+    else:
+        raise tk.UserError("give -l: the folder of the run to score")
+
+    merged = scoring_config(options, saved.config)
+    config, recipe = typed(MetaConfig, merged), typed(Recipe, merged)
+    net = build_learner(config, saved.weights).to(accelerator.device).eval()
+    episodes = options.episodes or recipe.eval_iters * recipe.eval_batch_size
+    bite = math.ceil((options.batch_size or recipe.eval_batch_size) / (options.grad_accum or recipe.num_bites))
+
+    pool, split = None, dict[str, list[str]](train=[], test=[])
+    if config.input_type == "image":
+        options.data = options.data or saved.options.get("data", recipe.dataset)
+        options.dataset_dir = options.dataset_dir or saved.options.get("dataset_dir")
+        pool = load_pool(accelerator, options, config, recipe.dataset)
+        if not saved.options:
+            check_split_is_known(recipe, pool.identity)
+        split = split_classes(pool, recipe, config.tasks)
+    # The trainer's meta-train episodes are those of another seed, so these are fresh.
+    seeds = {"train": tk.derive_seed(options.seed, "scoring")} | ({"test": options.seed} if options.meta_test else {})
+    streams = {s: Stream(config, seed, f"meta-{s}", accelerator.device, pool, split[s]) for s, seed in seeds.items()}
+
+    results: dict[str, Any] = {}
+    for side, stream in streams.items():
+        results |= {f"{name}/{side}": value for name, value in score(accelerator, net, stream, episodes, bite).items()}
+    for name in ("loss", "acc"):
+        if f"{name}/test" in results:
+            results[f"{name}_gap"] = results[f"{name}/train"] - results[f"{name}/test"]
+            widths = [results[f"{name}_ci95/{side}"] for side in streams]
+            results[f"{name}_gap_ci95"] = None if None in widths else math.hypot(*widths)
+    settings = {name: getattr(config, name) for name in CHANGEABLE[:3]}
+    settings |= {"examples": episodes, "steps": saved.step, "seed": options.seed, "split": digest(split)}
+    write_scores(accelerator, folder, results, settings)
+
+
+if __name__ == "__main__":
+    main()

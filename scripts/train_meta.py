@@ -1,0 +1,193 @@
+#!/usr/bin/env python
+"""Meta-train a continual learner (Lee, Son and Kim 2023): a transformer, OML, ANML, a prototypical network or GeMCL.
+
+    python scripts/train_meta.py --smoke
+    python scripts/train_meta.py -mc pn -dc omniglot -l runs/pn -o 'max_train_steps=400|batch_size=2|optim_args.lr=1e-3'
+    accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/train_meta.py -mc tf -dc cifar100 -l runs/tf
+
+A flag beats -o, which beats the YAML. Batch sizes count episodes, and as those never run out, an epoch is 1,000 steps.
+The same command resumes a stopped run, and meta_train_score.py scores a finished one. docs/meta.md has the figures.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.optim import Optimizer, lr_scheduler
+
+import trainkit as tk
+from models.meta import MetaConfig
+from models.meta.transformer import ContinualTransformer
+from trainkit import common, option
+from trainkit.meta.classes import load_pool, split_classes
+from trainkit.meta.config import AS_OPTIONS, IGNORED, Recipe, overridden, read_config, typed, warn_of_unknown
+from trainkit.meta.episodes import Stream, draw_episodes, episode_indices
+from trainkit.meta.runs import build_learner, read_weights, upstream_checkpoints
+from trainkit.presets import whole
+
+STEPS_PER_EPOCH = 1000
+
+
+@dataclass
+class Options(tk.TrainOptions):
+    model_config: str = option("tf", "a preset's name or a YAML file", "-mc", free=True)
+    data_config: str | None = option(
+        None, "the same for the data; by default sine, or to suit --data", "-dc", free=True
+    )
+    override: str = option("", "changes to the config, as 'tasks=100|optim_args.lr=1e-3'", "-o", free=True)
+    output_dir: str | None = common("output_dir", None, "-l")
+    data: str = common("data", "")
+    max_device_gib: float = common("max_device_gib", 16.0)
+    batch_size: int = common("batch_size", 16)
+    grad_accum: int = common("grad_accum", 1, "--num-bites")
+    epochs: float = common("epochs", 50.0)
+    max_steps: int | None = common("max_steps", None, "--max-train-steps")
+    save_every: int = common("save_every", 2500, "--ckpt-interval")
+    eval_every: int | None = common("eval_every", None, "--eval-interval")
+    log_every: int = common("log_every", 250, "--summary-interval")
+    eval_batch_size: int = option(32, "episodes per evaluation batch, over all processes", low=1, free=True)
+    eval_iters: int = option(32, "batches in an evaluation", low=1, free=True)
+    meta_train_classes: list[str] = option([], "names, or a file of them; by default all the others", free=True)
+    meta_test_classes: list[str] = option([], "the same; with neither list, the original's split", free=True)
+    frozen_bn: bool = option(False, "batch norm keeps its statistics, so the process count and bites do not matter")
+    config: dict[str, Any] = field(init=False, default_factory=dict)  # the other keys, resolved; stored with the run
+
+
+SMOKE = dict(hidden_dim=64, tf_layers=2, tf_heads=2, tf_ff_dim=64, qk_dim=16, v_dim=16, favor_dim=16, fast_dim=32)
+SMOKE |= dict(tasks=3, train_shots=2, test_shots=2, batch_size=8, max_train_steps=60, summary_interval=20, eval_iters=2)
+
+
+def read_options() -> Options:
+    flags = tk.parse_options(Options, {})
+    fitting = flags.data if flags.data in ("sine", "omniglot", "cifar100", "digits") else "images"
+    data_config = flags.data_config or (fitting if flags.data else "digits" if flags.smoke else "sine")
+    config = read_config(tk.find_preset(flags.model_config, "meta/model"))
+    config |= read_config(tk.find_preset(data_config, "meta/data"))
+    if flags.smoke:
+        config |= SMOKE | {"optim_args": {"lr": 1e-3}}
+    config = overridden(config, flags.override)
+    warn_of_unknown(config)
+
+    preset = tk.as_options(Options, {key: config[key] for key in AS_OPTIONS if key in config}, "the config")
+    options = tk.parse_options(Options, {}, preset)
+    config["y_vocab"] = config.get("y_vocab") or config.get("tasks")
+    config |= {name: value for name in ("meta_train_classes", "meta_test_classes") if (value := getattr(options, name))}
+    if side := options.image_size:
+        completing = config.get("output_activation") == "tanh"
+        config |= {"x_w": side, "x_h": side // 2 if completing else side}
+        config |= {"y_dim": config.get("x_c", 3) * side * side // 2} if completing else {}
+    if config.get("input_type") == "vector" and options.data not in ("", "sine"):
+        raise tk.UserError(f"--data-config {data_config} draws sine waves, so it takes no --data")
+    if Path(options.data).expanduser().exists() and options.data not in ("", fitting):
+        options.data = str(Path(options.data).expanduser().absolute())  # the scorer may start elsewhere
+    options.data = options.data or typed(Recipe, config).dataset
+    options.config = {key: value for key, value in config.items() if key not in (*AS_OPTIONS, *IGNORED)}
+    if options.output_dir and upstream_checkpoints(Path(options.output_dir)):
+        raise tk.UserError(f"{options.output_dir} is a run of the original: give it as --init-from, with a new -l")
+    return options
+
+
+def build_optimizer(model: nn.Module, recipe: Recipe) -> tuple[Optimizer, lr_scheduler.LRScheduler]:
+    def build(key: str, name: str, module: Any, base: type, subject: Any, arguments: dict) -> Any:
+        kind: Any = getattr(module, name, None)
+        if base not in getattr(kind, "__mro__", ())[1:] or name in ("LBFGS", "ReduceLROnPlateau"):
+            raise tk.UserError(f"{key} {name} is not a class of {module.__name__} whose step takes no arguments")
+        with tk.blame(f"{key}_args", TypeError, ValueError):
+            return kind(subject, **{word: whole(value) if value != 0 else value for word, value in arguments.items()})
+
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = build("optim", recipe.optim, torch.optim, Optimizer, trained, recipe.optim_args)
+    name, arguments = (recipe.lr_sched, recipe.lr_sched_args) if recipe.lr_sched else ("ConstantLR", {"factor": 1})
+    return optimizer, build("lr_sched", name, lr_scheduler, lr_scheduler.LRScheduler, optimizer, arguments)
+
+
+def start_training(net: nn.Module, frozen_bn: bool) -> None:
+    for module in net.modules():
+        module.training = not (frozen_bn and hasattr(module, "running_mean"))
+
+
+@torch.no_grad()
+def evaluate(accelerator: Accelerator, net: nn.Module, stream: Stream, batches: Iterable[Tensor]) -> dict[str, float]:
+    net.eval()
+    rows = []
+    for indices in batches:
+        outcome = net(draw_episodes(stream, indices.tolist()))
+        figures = [each.flatten(1).float().mean(1) for each in (outcome.loss, outcome.correct) if each is not None]
+        # One row per episode, so that the repeats which fill the last batch can be dropped.
+        rows.append(accelerator.gather_for_metrics(torch.stack(figures, 1)))
+    means = torch.cat(rows).cpu().double().mean(0).tolist()
+    return dict(zip(("loss/test", "acc/test"), means, strict=False)) | {"examples": sum(map(len, rows))}
+
+
+def main() -> None:
+    options = read_options()
+    config, recipe = typed(MetaConfig, options.config), typed(Recipe, options.config)
+    accelerator = Accelerator(**tk.accelerator_settings(options), step_scheduler_with_optimizer=False)
+    tk.check_launch(accelerator, options)
+    torch.backends.cuda.matmul.allow_tf32 = True
+
+    pool = load_pool(accelerator, options, config, recipe.dataset) if config.input_type == "image" else None
+    split = split_classes(pool, recipe, config.tasks) if pool else {"train": [], "test": []}
+    options.config |= {"meta_train_classes": split["train"], "meta_test_classes": split["test"]}
+    train_stream = Stream(config, options.seed, "meta-train", accelerator.device, pool, split["train"])
+    test_stream = Stream(config, options.seed, "meta-test", accelerator.device, pool, split["test"])
+    bite = math.ceil(options.eval_batch_size / options.grad_accum)
+    val_loader = tk.index_loader(accelerator, options.eval_iters * options.eval_batch_size, bite)
+    total_steps = options.max_steps or math.ceil(options.epochs * STEPS_PER_EPOCH)
+
+    initial = options.init_from if options.init_from and tk.needs_first_weights(accelerator, options) else None
+    model = build_learner(config, read_weights(initial) if initial else None)
+    if accelerator.device.type == "cuda" and accelerator.num_processes > 1:  # it has no CPU version
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    optimizer, scheduler = build_optimizer(model, recipe)
+
+    run = tk.open_run(accelerator, options, model, total_steps, STEPS_PER_EPOCH, pool.identity if pool else "sine")
+    run.unit = "episodes"
+    net, optimizer, scheduler, val_loader = accelerator.prepare(model, optimizer, scheduler, val_loader)
+    tk.compress_gradients(run, net)
+    tk.resume(run, net)
+    start_training(net, options.frozen_bn)
+    log_rates = [parameter for name, parameter in model.named_parameters() if name.endswith("inner_log_lr")]
+
+    for step, bites in episode_indices(run):
+        attach, extras = False, {}
+        if isinstance(model, ContinualTransformer):
+            model.advance_features(step, tk.generator(options.seed, "features", step))
+            attach = recipe.distributed_loss and step <= recipe.distributed_loss_steps
+            attn_loss = recipe.attn_loss > 0 and step <= recipe.attn_loss_steps
+            extras = dict(attn_loss=attn_loss, judge=config.y_len > 1 and step % options.log_every == 0)
+
+        for indices in bites:
+            with accelerator.accumulate(net):  # the optimiser acts on the last bite only
+                outcome = net(draw_episodes(train_stream, indices, attach), **extras)
+                objective = loss = outcome.loss.mean()
+                if outcome.attn_losses is not None:
+                    objective = loss + recipe.attn_loss * outcome.attn_losses.sum()
+                    tk.record(run, **{f"loss_attn/layer{i}": each for i, each in enumerate(outcome.attn_losses)})
+                accelerator.backward(objective)
+                optimizer.step()
+                optimizer.zero_grad()
+            tk.record(run, **{"loss/train": loss})
+            if outcome.correct is not None:
+                tk.record(run, **{"acc/train": outcome.correct.float().mean()})
+        if bites:
+            scheduler.step()
+            for log_rate in log_rates:
+                tk.record(run, lr_inner=log_rate.exp())
+
+        if tk.evaluation_due(run):
+            tk.log_evaluation(run, evaluate(accelerator, net, test_stream, tk.stoppable(run, val_loader)), prefix="")
+            tk.keep_best(run, "acc/test" if config.classifies else "loss/test", higher_is_better=config.classifies)
+            start_training(net, options.frozen_bn)
+        tk.end_step(run, lr=float(scheduler.get_last_lr()[0]))  # logs, saves and stops, each when it is due
+
+    tk.finish_run(run)
+
+
+if __name__ == "__main__":
+    main()

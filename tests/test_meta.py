@@ -1,0 +1,135 @@
+"""The trainer and the scorer, launched."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from launching import contents, launch, metrics, refusal, results, weights
+
+from models.meta import MetaConfig
+from trainkit import DataOptions, derive_seed
+from trainkit.meta.classes import load_pool
+from trainkit.meta.config import typed
+from trainkit.meta.episodes import Stream, draw_episodes
+from trainkit.meta.runs import load_learner
+
+TRAIN, SCORE = "train_meta.py", "meta_train_score.py"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("meta")
+    launch(TRAIN, "--smoke", "-l", folder, "-o", "max_train_steps=7|batch_size=6|num_bites=2", "--batch-size", 4)
+    return folder
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run")
+
+
+def scores(folder, *flags, **settings):
+    launch(SCORE, "-l", folder, *flags, **settings)
+    return results(folder, "meta_train_scores.json")
+
+
+def as_upstreams(run, folder, **changes):
+    """The same weights as the authors' trainer would have left them, beside an older checkpoint that sorts later."""
+    config = results(run, "run.json")["options"]["config"] | dict(max_train_steps=10**6, eval_iters=1, **changes)
+    config = {key: value for key, value in config.items() if not key.endswith("_classes")}
+    folder.mkdir()
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    state = {f"module.{name}": value for name, value in weights(run).items()}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:3")
+        torch.save({"step": 10**6, "config": config, "model": state}, folder / "ckpt-1000000.pt")
+    torch.save({"step": 997500, "config": config, "model": {}}, folder / "ckpt-997500.pt")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(f"-mc {name}" for name in ("tf", "linear_tf", "performer", "tf_y2", "oml", "pn", "gemcl", "gemcl_map")),
+        "-mc anml -o tasks=2|batch_size=2|eval_batch_size=4|optim_args.lr=3e-4",
+        "-mc anml -dc sine",
+        "-mc oml_resnet -o resnet_layers=[1,1,1,1]|batch_size=4",
+        "-mc oml -dc casia_rot --data digits --image-size 16 -o meta_test_tasks=4",
+        "-mc tf -dc casia_comp --data digits -o meta_test_tasks=4|batch_size=2|eval_batch_size=4",
+    ],
+)
+def test_every_learner_trains_and_is_scored(flags, tmp_path):
+    launch(TRAIN, "--smoke", *flags.split(), "--max-steps", 30, "--log-every", 10, "--eval-iters", 1, "-l", tmp_path)
+    first, _, last = metrics(tmp_path)
+    scored, classifies = scores(tmp_path, "--meta-test"), "-dc" not in flags
+    assert last["loss/train"] < first["loss/train"]
+    assert scored["loss/test"] == pytest.approx(results(tmp_path)["loss/test"], rel=1e-4)
+    assert ("acc/train" in scored) == ("acc/train" in last) == classifies
+
+
+def test_a_flag_beats_an_override_and_the_split_is_stored(run):
+    options = results(run, "run.json")["options"]
+    assert [options[name] for name in ("batch_size", "grad_accum", "max_steps")] == [4, 2, 7]
+    train, test = (options["config"][f"meta_{side}_classes"] for side in ("train", "test"))
+    assert sorted(train + test) == list("0123456789") and len(test) == 4
+    assert "hidden_dim was 64, is now 32" in refusal(TRAIN, "--smoke", "-l", run, "-o", "hidden_dim=32")
+
+
+def test_the_score_is_the_mean_over_episodes_for_any_processes_batch_or_bites(run, accelerator):
+    before, one = contents(run), scores(run, "--episodes", 23, "--meta-test")
+    assert contents(run).items() >= before.items()
+    assert torch.load(run / "meta_train_scores.pt") == {name: one[name] for name in ("loss/train", "acc/train")}
+    three = scores(run, "--episodes", 23, "--batch-size", 10, "-o", "num_bites=3", processes=3)
+    for name in ("loss/train", "acc/train", "acc_ci95/train", "loss_by_task/train"):
+        assert three[name] == pytest.approx(one[name], rel=1e-5)
+
+    stored = results(run, "run.json")["options"]["config"]
+    config = typed(MetaConfig, stored)
+    pool = load_pool(accelerator, DataOptions(data="digits"), config, "digits")
+    stream = Stream(config, derive_seed(42, "scoring"), "meta-train", "cpu", pool, stored["meta_train_classes"])
+    losses = load_learner(run)(draw_episodes(stream, range(23))).loss.detach().view(23, 3, 2).numpy()
+    assert one["loss_by_task/train"] == pytest.approx(losses.mean((0, 2)), rel=1e-5)
+    assert one["loss_ci95/train"] == pytest.approx(1.96 * losses.mean((1, 2)).std(ddof=1) / np.sqrt(23), rel=1e-3)
+    assert one["acc_gap"] == one["acc/train"] - one["acc/test"] and one["examples"] == 23
+
+
+def test_a_transformer_is_scored_at_other_counts_but_not_as_another_learner(run):
+    scored = scores(run, "--tasks", 2, "-mc", "cfg/model/tf.yaml", "-o", "train_shots=9|hidden_dim=64|eval_iters=1")
+    assert (len(scored["acc_by_task/train"]), scored["train_shots"], scored["examples"]) == (2, 9, 32)
+    assert "sets tf_ln to True" in refusal(SCORE, "-l", run, "-o", "tf_ln=true")
+    assert "too few label codes for 4 tasks" in refusal(SCORE, "-l", run, "--tasks", 4)
+
+
+def test_an_unfinished_run_is_scored_only_on_request_and_loss_terms_end_on_time(tmp_path):
+    flags = ["--smoke", "-dc", "sine", "-l", tmp_path, "--log-every", 1, "--stop-after", 2]
+    for _ in range(2):
+        launch(TRAIN, *flags, "-o", "attn_loss_steps=2|lr_sched_args.step_size=3")
+    assert ["loss_attn/layer1" in row for row in metrics(tmp_path)] == [True, True, False, False]
+    assert [row["lr"] for row in metrics(tmp_path)] == [1e-3, 1e-3, 5e-4, 5e-4]
+    assert "unfinished, at step 4 of 60" in refusal(SCORE, "-l", tmp_path)
+    assert scores(tmp_path, "--allow-unfinished")["steps"] == 4
+
+
+def test_an_upstream_run_scores_as_ours_does_once_its_split_is_known(run, tmp_path):
+    theirs = as_upstreams(run, tmp_path / "theirs", dataset="cifar100")
+    assert "official files" in refusal(SCORE, "-l", theirs, "--data", "digits")
+    classes = results(run, "run.json")["options"]["config"]["meta_test_classes"]
+    scored = scores(theirs, "--data", "digits", "--meta-test-classes", *classes)
+    assert scored["loss/train"] == pytest.approx(scores(run, "--episodes", 32)["loss/train"])
+    assert scored["steps"] == 10**6
+
+    assert "--init-from" in refusal(TRAIN, "--smoke", "-l", theirs, "--resume")
+    launch(TRAIN, "--smoke", "--init-from", theirs, "-o", "optim_args.lr=0", "--max-steps", 1, "-l", tmp_path / "new")
+    assert torch.equal(weights(tmp_path / "new")["output.weight"], weights(run)["output.weight"])
+    (theirs / "ckpt-1000000.pt").rename(theirs / "ckpt-999999.pt")
+    assert "unfinished" in refusal(SCORE, "-l", theirs)
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [("optim=Adamm", "Adamm is not a class"), ("optim_args.rate=1", "'rate'"), ("tasks=5", "4 meta-test classes")],
+)
+def test_bad_input_gets_one_line(override, cause):
+    assert cause in refusal(TRAIN, "--smoke", "-o", override)

@@ -1,0 +1,1 @@
+"""What the meta-learning trainer and scorer share: configs, episodes, and reading runs."""
