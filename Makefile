@@ -12,7 +12,7 @@ $(READY): requirements.txt pyproject.toml
 	touch $@
 
 smoke: $(READY)
-	$(BIN)/python scripts/train_cifar.py --smoke
+	$(BIN)/python tests/smoke.py
 
 test: $(READY)
 	$(BIN)/pytest -n 2

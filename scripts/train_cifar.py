@@ -35,7 +35,7 @@ class Options(tk.TrainOptions):
     schedule: Literal["step", "cosine", "constant"] = option("step", "how the rate falls over the run")
     momentum: float = option(0.9, "SGD momentum", low=0, high=1)
     wd: float = option(1e-4, "weight decay, on every parameter", "--weight-decay", low=0)
-    stem: Literal["imagenet", "cifar"] = option("imagenet", "cifar keeps the resolution, for 15 times the arithmetic")
+    stem: Literal["imagenet", "cifar"] = option("imagenet", "cifar is 3x3 and keeps the resolution")
     norm: Literal["batch", "group"] = option("batch", "group makes training independent of the process count")
     width: int = option(64, "channels of the first stage", low=4, high=1024)
     crop_padding: int = option(4, "pixels that an image may shift by in training", low=0, high=1024)
