@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install smoke test lint bench
+.PHONY: install smoke test lint bench gpu-check
 
 install: $(READY)
 
@@ -24,3 +24,6 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)
+
+gpu-check: $(READY)
+	$(BIN)/python tests/gpu_check.py

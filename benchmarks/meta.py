@@ -22,10 +22,8 @@ def random_episodes(config: MetaConfig, count: int) -> Episodes:
     return draw_episodes(Stream(config, 0, "bench", DEVICE, pool, list(members)), range(count))
 
 
-def with_graph(model: OML, episodes: Episodes) -> Tensor:
+def with_graph(model: OML, train: Tensor, codes: Tensor, test: Tensor) -> Tensor:
     """Each episode copies the weights, and every step's graph is kept, as training needs and scoring does not."""
-    train, test = encode(model.x_encoder, episodes.train_x, episodes.test_x)
-    codes = targets(episodes, model.config)[0]
     weights = [weight.expand(len(train), *weight.shape) for weight in model.fast_weights]
 
     def predict(x: Tensor) -> Tensor:
@@ -48,10 +46,17 @@ def pass_per_code(model: ContinualTransformer, episodes: Episodes) -> Tensor:
 def comparisons() -> Iterator[Comparison]:
     oml = OML(MetaConfig("OML", x_c=1)).to(DEVICE).eval()
     episodes = random_episodes(oml.config, 8)
+
+    def encoded() -> tuple[Tensor, Tensor, Tensor]:
+        train, test = encode(oml.x_encoder, episodes.train_x, episodes.test_x)
+        return train, targets(episodes, oml.config)[0], test
+
+    inputs, name = torch.no_grad()(encoded)(), "an inner loop that keeps its graph"
+    baseline, ours = partial(with_graph, oml, *inputs), torch.no_grad()(partial(oml.adapt, *inputs))
+    torch.testing.assert_close(ours(), baseline(), atol=1e-2, rtol=0)
+    yield Comparison("OML inner loop, 8 episodes", name, baseline, ours)
     ours = torch.no_grad()(partial(oml, episodes))
-    baseline = partial(with_graph, oml, episodes)
-    torch.testing.assert_close(ours().logits, baseline(), atol=1e-2, rtol=0)
-    yield Comparison("OML scoring, 8 episodes", "inner loop with its graph", baseline, ours, rounds=3)
+    yield Comparison("OML scoring with the encoder", name, lambda: with_graph(oml, *encoded()), ours)
 
     for length in (2, 3):
         model = ContinualTransformer(MetaConfig("ContinualTransformer", x_c=1, y_vocab=8, y_len=length))

@@ -59,7 +59,7 @@ class Options(tk.TrainOptions):
     orbit: Literal["sway", "turn"] | None = option(None, "by default turn for shapenet, else sway", free=True)
 
 
-SMOKE = dict(image_size=16, patch=2, steps=2, rays=32)
+SMOKE = dict(image_size=16, patch=2, steps=2)
 FIT = dict(image_size=64, patch=4, batch_size=8, eval_every=200, decoder_lr_mul=10.0)  # sized for a CPU
 
 
@@ -68,7 +68,9 @@ def read_options() -> tuple[Options, bool]:
     options = tk.parse_options(Options, {})
     fitting = bool(options.max_steps or options.epochs)
     defaults = FIT if fitting else {"batch_size": int(os.environ.get("WORLD_SIZE", "1"))}
-    options = tk.parse_options(Options, {}, defaults | (SMOKE if options.smoke else {}))
+    if options.smoke:
+        defaults |= SMOKE | ({"rays": 32} if fitting else {})
+    options = tk.parse_options(Options, {}, defaults)
     for name in FIT_ONLY:
         if not fitting and getattr(options, name) != getattr(Options, name):
             raise tk.UserError(f"--{name.replace('_', '-')} applies to a fit: add --fit-steps")

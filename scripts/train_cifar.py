@@ -4,10 +4,11 @@
     python scripts/train_cifar.py --smoke
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/train_cifar.py
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/train_cifar.py --data my_photos --stem cifar
+    accelerate launch --config_file accelerate_configs/1gpu.yaml scripts/train_cifar.py --recipe fast --tta
     python scripts/train_cifar.py --eval-only --init-from runs/NAME --predict new_photos
 
-The same command resumes a stopped run. --smoke passes 80% on handwritten digits in seconds; docs/cifar.md has the
-figures for CIFAR.
+--recipe fast is the speedrun of Jordan 2024 instead: a smaller network, Muon and eight epochs. The same command resumes
+a stopped run. --smoke passes 80% on handwritten digits in seconds; docs/cifar.md has the figures for CIFAR.
 """
 
 import math
@@ -21,7 +22,10 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 import trainkit as tk
+from models import speedrun
+from models.muon import Muon
 from models.resnet import ResNet, ResNetConfig
+from models.speedrun import SpeedNet, SpeedNetConfig
 from trainkit import common, option
 
 # The recipe of CGX's CIFAR example: the rate is multiplied by 0.2 after 60, 120 and 160 of 200 epochs.
@@ -30,50 +34,83 @@ DECAY, DECAY_POINTS = 0.2, (0.3, 0.6, 0.8)
 
 @dataclass
 class Options(tk.TrainOptions):
+    recipe: Literal["original", "fast"] = option("original", "fast has another network, optimiser and defaults")
     image_size: int = common("image_size", 32)
     base_lr: float = option(0.1, "peak learning rate, for the whole batch", "--lr", above=0)
-    schedule: Literal["step", "cosine", "constant"] = option("step", "how the rate falls over the run")
+    schedule: Literal["step", "cosine", "linear", "constant"] = option("step", "how the rate falls over the run")
     momentum: float = option(0.9, "SGD momentum", low=0, high=1)
-    wd: float = option(1e-4, "weight decay, on every parameter", "--weight-decay", low=0)
-    stem: Literal["imagenet", "cifar"] = option("imagenet", "cifar is 3x3 and keeps the resolution")
+    wd: float = option(1e-4, "weight decay, on all that SGD trains", "--weight-decay", low=0)
+    label_smoothing: float = option(0.0, "share of each label that is spread over all classes", low=0, high=1)
+    stem: Literal["imagenet", "cifar", "whitening"] = option("imagenet", "cifar is 3x3 and keeps the resolution")
     norm: Literal["batch", "group"] = option("batch", "group makes training independent of the process count")
     width: int = option(64, "channels of the first stage", low=4, high=1024)
     crop_padding: int = option(4, "pixels that an image may shift by in training", low=0, high=1024)
     flip: bool = option(True, "mirror half of the training images")
+    tta: bool = option(False, "average shifted and mirrored views in the last evaluation", free=True)
     val_batch_size: int = option(256, "images per evaluation batch, over all processes", low=1, free=True)
     eval_only: bool = option(False, "train nothing: score the model of --init-from or --output-dir", free=True)
     predict: str | None = option(None, "with --eval-only, classify this folder's images into a CSV", free=True)
 
 
-SMOKE = dict(
-    data="digits",
-    image_size=8,
-    stem="cifar",
-    width=8,
-    crop_padding=0,
-    flip=False,
-    batch_size=64,
-    epochs=4,
-    base_lr=0.05,
-)
+SMOKE = dict(data="digits", image_size=8, stem="cifar", width=8, batch_size=64, epochs=4, base_lr=0.05)
+SMOKE |= dict(crop_padding=0, flip=False)
+# airbench94 with Muon. The rate is Muon's, and those of the biases and the head follow in proportion.
+FAST = dict(stem="whitening", batch_size=2000, epochs=8, crop_padding=2, label_smoothing=0.2)
+FAST |= dict(base_lr=speedrun.MUON_RATE, schedule="linear", momentum=0.85, wd=2e-6)
+
+
+def read_options() -> Options:
+    options = tk.parse_options(Options, SMOKE)
+    if options.recipe == "fast":
+        smoke = SMOKE | dict(stem="whitening", image_size=16, base_lr=speedrun.MUON_RATE)
+        options = tk.parse_options(Options, {}, FAST | smoke if options.smoke else FAST)
+        if options.image_size < max(speedrun.MIN_SIDE, options.crop_padding + 1):
+            raise tk.UserError(f"--recipe fast needs an --image-size above {speedrun.MIN_SIDE - 1} and --crop-padding")
+    if (options.recipe == "fast") != (options.stem == "whitening"):
+        raise tk.UserError(f"--stem {options.stem} does not belong to --recipe {options.recipe}: leave it out")
+    return options
+
+
+def build_model(options: Options, data: tk.ImageData) -> ResNet | SpeedNet:
+    side, (mean, std) = options.image_size, tk.channel_statistics(data.train)
+    if options.recipe == "original":
+        return ResNet(
+            ResNetConfig(data.classes, side, mean, std, options.stem, options.norm, options.width, data.identity)
+        )
+    model = SpeedNet(SpeedNetConfig(data.classes, side, mean, std, options.norm, options.width, data.identity))
+    model.whiten(data.train.sample(math.ceil(5000 * (32 / side) ** 2)))  # as many pixels as 5,000 CIFAR images
+    return model
+
+
+def build_optimizer(accelerator: Accelerator, options: Options, model: nn.Module) -> torch.optim.Optimizer:
+    if isinstance(model, SpeedNet):
+        return Muon(speedrun.parameter_groups(model, options.batch_size, options.momentum, options.wd), options.base_lr)
+    # Fused SGD leaves its momentum uninitialised if fp16's loss scaler skips the first step.
+    fused = accelerator.scaler is None
+    return torch.optim.SGD(model.parameters(), options.base_lr, options.momentum, weight_decay=options.wd, fused=fused)
 
 
 def learning_rate(options: Options, progress: float) -> float:
     """`progress` is the share of the run's steps that have been taken."""
+    if progress >= 1:
+        return 0.0
     if options.schedule == "step":
         return options.base_lr * DECAY ** sum(progress >= point for point in DECAY_POINTS)
     if options.schedule == "cosine":
         return options.base_lr * (1 + math.cos(math.pi * progress)) / 2
-    return options.base_lr
+    return options.base_lr * (1 - progress if options.schedule == "linear" else 1)
 
 
 @torch.no_grad()
-def classify(accelerator: Accelerator, net: nn.Module, batches: Iterable[tk.Batch]) -> list[Tensor]:
+def classify(
+    accelerator: Accelerator, net: nn.Module, batches: Iterable[tk.Batch], tta: bool, flip: bool
+) -> list[Tensor]:
     """Every image's label, predicted class, confidence and loss, in order, on the CPU of every process."""
     net.eval()
     rows = []
     for batch in batches:
-        logits = net(batch.images)
+        views = tk.shifted_views(batch.images, flip) if tta else [(1.0, batch.images)]
+        logits = torch.stack([weight * net(images) for weight, images in views]).sum(0)
         confidences, predictions = logits.softmax(1).max(1)
         losses = F.cross_entropy(logits, batch.labels, reduction="none")
         # One row per image, so that the repeats which fill the last batch can be dropped.
@@ -88,26 +125,18 @@ def score(labels: Tensor, predictions: Tensor, losses: Tensor) -> dict[str, floa
 
 
 def train(accelerator: Accelerator, options: Options) -> None:
+    if options.norm == "batch" and options.batch_size == accelerator.num_processes * options.grad_accum:
+        raise tk.UserError("batch norm needs two images per micro-batch: raise --batch-size, or use --norm group")
     data = tk.load_images(accelerator, options, options.image_size, labelled=True)
     val_loader = tk.eval_loader(accelerator, data.val, options.val_batch_size, options.workers)
     total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
 
-    if options.norm == "batch" and options.batch_size == accelerator.num_processes * options.grad_accum:
-        raise tk.UserError("batch norm needs two images per micro-batch: raise --batch-size, or use --norm group")
-    mean, std = tk.channel_statistics(data.train)
-    model = ResNet(
-        ResNetConfig(
-            data.classes, options.image_size, mean, std, options.stem, options.norm, options.width, data.identity
-        )
-    )
+    model = build_model(options, data)
     if options.init_from and tk.needs_first_weights(accelerator, options):
-        source = tk.load_model(options.init_from, ResNet)
+        source = tk.load_model(options.init_from, type(model))
         tk.copy_weights(source, model, fresh=() if source.config.classes == data.classes else ("fc.",))
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    # Fused SGD leaves its momentum uninitialised if fp16's loss scaler skips the first step.
-    optimizer = torch.optim.SGD(
-        model.parameters(), options.base_lr, options.momentum, weight_decay=options.wd, fused=accelerator.scaler is None
-    )
+    optimizer = build_optimizer(accelerator, options, model)
 
     run = tk.open_run(accelerator, options, model, total_steps, steps_per_epoch, data.identity)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
@@ -115,33 +144,40 @@ def train(accelerator: Accelerator, options: Options) -> None:
     tk.resume(run, net)
 
     for step, micro_batches in tk.train_batches(run, data.train):
-        lr = learning_rate(options, (step - 1) / total_steps)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
+        progress, last = (step - 1) / total_steps, step == total_steps
+        for group in optimizer.param_groups:  # the fast recipe's groups have their own rates and lengths
+            group["lr"] = group.get("scale", 1) * learning_rate(options, progress / group.get("until", 1))
+        if isinstance(model, SpeedNet):
+            model.stem_frozen = progress >= speedrun.STEM_SHARE
 
         for batch in micro_batches:
+            images = tk.crop_and_flip(
+                batch.images, batch.noise, options.crop_padding, options.flip, options.recipe == "fast"
+            )
             with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
-                logits = net(tk.crop_and_flip(batch.images, batch.noise, options.crop_padding, options.flip))
-                loss = F.cross_entropy(logits, batch.labels)
+                logits = net(images)
+                loss = F.cross_entropy(logits, batch.labels, label_smoothing=options.label_smoothing)
                 accelerator.backward(loss)
                 optimizer.step()
                 optimizer.zero_grad()
             tk.record(run, loss=loss, accuracy=(logits.argmax(1) == batch.labels).float().mean())
 
         if tk.evaluation_due(run):
-            labels, predictions, _, losses = classify(accelerator, net, tk.stoppable(run, val_loader))
+            batches = tk.stoppable(run, val_loader)
+            labels, predictions, _, losses = classify(accelerator, net, batches, options.tta and last, options.flip)
             tk.log_evaluation(run, score(labels, predictions, losses))
             tk.keep_best(run, "accuracy", higher_is_better=True)
-            if step == total_steps:
+            if last:
                 tk.plot_confusion(labels, predictions, data.classes, run.folder / "pictures" / "confusion.png")
-        tk.end_step(run, lr=lr, epoch=step / steps_per_epoch)  # logs, saves and stops, each when it is due
+        # Logs, saves and stops, each when it is due.
+        tk.end_step(run, lr=learning_rate(options, progress), epoch=step / steps_per_epoch)
 
     tk.finish_run(run)
 
 
 def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     saved, folder = tk.evaluation_folders(accelerator, options, options.predict or options.data)
-    model = tk.load_model(saved, ResNet)
+    model = tk.load_model(saved, ResNet, SpeedNet)
     classes, side = model.config.classes, model.config.image_size
     if options.predict:
         images = tk.load_unlabelled(options.predict, side)
@@ -151,7 +187,7 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     loader = tk.eval_loader(accelerator, images, options.val_batch_size, options.workers)
     net, loader = accelerator.prepare(model, loader)
 
-    labels, predictions, confidences, losses = classify(accelerator, net, loader)
+    labels, predictions, confidences, losses = classify(accelerator, net, loader, options.tta, options.flip)
     if options.predict:
         tk.write_predictions(folder / "predictions.csv", images, classes, predictions, confidences)
         accelerator.end_training()
@@ -161,7 +197,7 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
 
 
 def main() -> None:
-    options = tk.parse_options(Options, SMOKE)
+    options = read_options()
     accelerator = Accelerator(**tk.accelerator_settings(options, training=not (options.eval_only or options.predict)))
     tk.check_launch(accelerator, options)
     if options.eval_only or options.predict:

@@ -9,13 +9,14 @@ import pytest
 CACHE = tempfile.TemporaryDirectory()
 os.environ.update(
     OMP_NUM_THREADS="1",  # sums depend on the thread count
-    CUDA_VISIBLE_DEVICES="",
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     HF_HUB_OFFLINE="1",
     HF_HOME=f"{CACHE.name}/huggingface",
     XDG_CACHE_HOME=CACHE.name,
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
 )
+if "TEST_DEVICE" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if sys.platform == "darwin":
     os.environ["ACCELERATE_USE_CPU"] = "1"
 pytest.register_assert_rewrite("launching")

@@ -5,41 +5,71 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
-# Each script, the flag by which it takes an earlier one's folder, and the figure to show.
-JOBS = [
-    ("train_cifar", {}, "accuracy"),
-    ("pretrain_imagegpt", {}, "loss"),
-    ("sample_imagegpt", {"--model": "pretrain_imagegpt"}, "examples"),
-    ("probe_imagegpt", {"--model": "pretrain_imagegpt"}, "accuracy"),
-    ("train_vqvae", {}, "psnr"),
-    ("train_var", {"--vae": "train_vqvae"}, "vL_mean"),
-    ("sample_var", {"--model": "train_var"}, "examples"),
-    ("train_meta", {}, "acc/test"),
-    ("meta_train_score", {"--output-dir": "train_meta"}, "acc/train"),
-    ("smoke_triplane", {}, "checks"),
+
+
+class Job(NamedTuple):
+    name: str  # the script, and after a + the recipe
+    figure: str  # the key of its results to show
+    needs: tuple = ()  # the flag by which it takes an earlier job's folder, and that job
+
+    @property
+    def script(self):
+        return self.name.partition("+")[0]
+
+    @property
+    def trains(self):
+        return self.script.startswith(("train_", "pretrain_"))
+
+
+TASKS = [
+    [Job("train_cifar", "accuracy"), Job("train_cifar+fast", "accuracy")],
+    [
+        Job("pretrain_imagegpt", "loss"),
+        Job("sample_imagegpt", "examples", ("--model", "pretrain_imagegpt")),
+        Job("probe_imagegpt", "accuracy", ("--model", "pretrain_imagegpt")),
+    ],
+    [
+        Job("train_vqvae", "psnr"),
+        Job("train_var", "vL_mean", ("--vae", "train_vqvae")),
+        Job("sample_var", "examples", ("--model", "train_var")),
+    ],
+    [Job("train_meta", "acc/test"), Job("meta_train_score", "acc/train", ("--output-dir", "train_meta"))],
+    [Job("smoke_triplane", "checks")],
 ]
 
 
-def main():
+def fresh_folder(name):
     Path("runs").mkdir(exist_ok=True)
-    root = Path("runs", Path(tempfile.mkdtemp(prefix=time.strftime("smoke-%Y%m%d-%H%M%S-"), dir="runs")).name)
-    rows = []
-    for script, needs, figure in JOBS:
-        folders = {flag: root / name for flag, name in ({"--output-dir": script} | needs).items()}
-        flags = ["--smoke", *(str(word) for pair in folders.items() for word in pair)]
-        print(f"\n$ python scripts/{script}.py {' '.join(flags)}", flush=True)
-        start = time.monotonic()
-        if subprocess.run([sys.executable, SCRIPTS / f"{script}.py", *flags]).returncode:
-            sys.exit(f"{script}.py failed")
-        folder = folders["--output-dir"]
-        name = "meta_train_scores.json" if script == "meta_train_score" else "results.json"
-        value = json.loads((folder / name).read_text())[figure]
-        shown = f"{sum(value.values())} of {len(value)}" if figure == "checks" else f"{value:.4g}"
+    return Path("runs", Path(tempfile.mkdtemp(prefix=time.strftime(f"{name}-%Y%m%d-%H%M%S-"), dir="runs")).name)
+
+
+def smoke_flags(job, root):
+    """The output folder comes last."""
+    folders = dict([job.needs] if job.needs else [])
+    folders.setdefault("--output-dir", job.name)
+    recipe = job.name.partition("+")[2]
+    paths = (word for flag, name in folders.items() for word in (flag, str(root / name)))
+    return ["--smoke", *(["--recipe", recipe] if recipe else []), *paths]
+
+
+def main():
+    root, rows = fresh_folder("smoke"), []
+    for job in chain(*TASKS):
+        flags, start = smoke_flags(job, root), time.monotonic()
+        print(f"\n$ python scripts/{job.script}.py {' '.join(flags)}", flush=True)
+        if subprocess.run([sys.executable, SCRIPTS / f"{job.script}.py", *flags]).returncode:
+            sys.exit(f"{job.script}.py failed")
+        folder = Path(flags[-1])
+        name = "meta_train_scores.json" if job.script == "meta_train_score" else "results.json"
+        value = json.loads((folder / name).read_text())[job.figure]
+        shown = f"{sum(value.values())} of {len(value)}" if job.figure == "checks" else f"{value:.4g}"
         pictures = next(folder.glob("*.png"), folder / "pictures")
-        rows.append(f"{script:<19}{f'{figure} {shown}':<19}{time.monotonic() - start:>4.0f} s  {pictures}")
+        rows.append(f"{job.name:<19}{f'{job.figure} {shown}':<19}{time.monotonic() - start:>4.0f} s  {pictures}")
     print(f"\n{'script':<19}{'result':<19}{'time':>6}  pictures", *rows, sep="\n")
 
 

@@ -52,7 +52,8 @@ def as_upstreams(run, folder, **changes):
 @pytest.mark.parametrize(
     "flags",
     [
-        *(f"-mc {name}" for name in ("tf", "linear_tf", "performer", "tf_y2", "oml", "pn", "gemcl", "gemcl_map")),
+        *(f"-mc {name}" for name in ("tf", "linear_tf", "performer", "tf_y2", "oml", "gemcl", "gemcl_map")),
+        "-mc pn -o optim_args.lr=1e-4",
         "-mc anml -o tasks=2|batch_size=2|eval_batch_size=4|optim_args.lr=3e-4",
         "-mc anml -dc sine",
         "-mc oml_resnet -o resnet_layers=[1,1,1,1]|batch_size=4",

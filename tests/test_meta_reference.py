@@ -1,6 +1,6 @@
 import pytest
 import torch
-from vectors import REFERENCE, close, read_case, ruled
+from vectors import DEVICE, REFERENCE, close, read_case, ruled
 
 from models.meta import Episodes, MetaConfig
 from trainkit.meta.config import typed
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.reference_meta
 @pytest.mark.parametrize("path", sorted((REFERENCE / "meta").glob("*.json")), ids=lambda path: path.stem)
 def test_outputs_losses_and_gradients_match(path):
     case, given = read_case(path)
-    model, tolerance = build_learner(typed(MetaConfig, case["config"])).eval(), case["tolerance"]
+    model, tolerance = build_learner(typed(MetaConfig, case["config"])).eval().to(DEVICE), case["tolerance"]
     state = model.state_dict()
     assert [(name, list(value.shape)) for name, value in state.items()] == [
         (name, entry["shape"]) for name, entry in case["state"].items()

@@ -78,16 +78,19 @@ def test_fashion_mnist_loads_from_a_mirror_or_a_folder_of_its_archives(site, tmp
     resources = []
     for split in ("train", "t10k"):
         images = struct.pack(">4i", 2051, 6, 28, 28) + PIXELS[:, :28, :28, 0].tobytes()
-        for name, content in {"images-idx3": images, "labels-idx1": struct.pack(">2i6B", 2049, 6, *range(6))}.items():
+        labels = struct.pack(">2i6B", 2049, 6, 9, 2, 1, 1, 6, 1)
+        for name, content in {"images-idx3": images, "labels-idx1": labels}.items():
             (file := site[0] / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(content))
             resources.append((file.name, md5(file.read_bytes())))
     monkeypatch.setattr(FashionMNIST, "resources", resources)
     monkeypatch.setattr(FashionMNIST, "mirrors", [site[1]])
     downloaded = find_source("fashion-mnist", str(tmp_path / "sets"))
     monkeypatch.setattr(FashionMNIST, "mirrors", [site[1] + "gone/"])
+    for file in site[0].iterdir():  # as Debian's copy is
+        file.write_bytes(gzip.compress(gzip.decompress(file.read_bytes()), 1))
     for source in (downloaded, find_source(str(site[0]))):
         assert (source.train.items == PIXELS[:, :28, :28, 0]).all()
-        assert source.classes[source.val.labels[1]] == "Trouser"
+        assert source.classes[source.val.labels[2]] == "Trouser"
 
 
 def test_omniglot_pools_its_sets_and_knows_the_evaluation_classes(site, tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from vectors import REFERENCE, close, read_case
+from vectors import DEVICE, REFERENCE, close, read_case
 
 from models.triplane.cameras import Rig, camera_rays, orbit_cameras
 from models.triplane.field import FieldDecoder, read_planes
@@ -18,7 +18,7 @@ def test_rays_points_renders_and_gradients_match(path, chunk):
     rig, side, planes = Rig(**shared), settings["resolution"], given["in.planes"].float().requires_grad_()
     close(orbit_cameras(rig, *torch.tensor(orbit["h_v"]).T)[:, :16], cameras[:, :16], 1e-5)
     (hidden, channels), colours = given["in.w1"].shape, len(given["in.w2"]) - 1
-    decoder = FieldDecoder(channels, hidden, colours, settings["decoder_lr_mul"])
+    decoder = FieldDecoder(channels, hidden, colours, settings["decoder_lr_mul"]).to(DEVICE)
     decoder.load_state_dict({name: given[f"in.{name}"] for name in decoder.state_dict()})
 
     def field(axes, colours):

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from vectors import REFERENCE, close, read_case, ruled
+from vectors import DEVICE, REFERENCE, close, read_case, ruled
 
 from models import var, vqvae
 from models.quantiser import SCALES, Quantiser, VQVAEConfig, refiner_indices
@@ -28,7 +28,7 @@ def shapes(model, prefix=""):
 def filled(model, prefix=""):
     for name, parameter in model.named_parameters():
         parameter.data = ruled(prefix + name, parameter.shape)
-    return model.eval()
+    return model.eval().to(DEVICE)
 
 
 def vae_config(settings):

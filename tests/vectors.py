@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import zlib
 from pathlib import Path
 
@@ -10,11 +11,13 @@ import torch
 from safetensors.torch import load_file
 
 REFERENCE = Path(__file__).parent / "reference"
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # make gpu-check sets it, for the vectors and the codec
+torch.backends.cudnn.allow_tf32 = False  # the vectors are true float32
 
 
 def read_case(path):
     """The settings in the JSON file at `path`, and the tensors beside it."""
-    return json.loads(path.read_text()), load_file(path.with_suffix(".safetensors"))
+    return json.loads(path.read_text()), load_file(path.with_suffix(".safetensors"), device=DEVICE)
 
 
 def ruled(name, shape):
@@ -25,4 +28,4 @@ def ruled(name, shape):
 
 
 def close(ours, reference, atol, rtol=0.0):
-    torch.testing.assert_close(ours, reference, atol=atol, rtol=rtol)
+    torch.testing.assert_close(ours, reference, atol=atol, rtol=rtol, check_device=False)

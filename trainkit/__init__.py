@@ -1,6 +1,6 @@
 """The plain functions that the scripts share: set-up, data, checkpoints, logging and compression."""
 
-from trainkit.augment import crop_and_flip
+from trainkit.augment import crop_and_flip, shifted_views
 from trainkit.batches import eval_loader, index_loader, run_length, train_batches
 from trainkit.checkpoints import resume
 from trainkit.classification import images_to_score, write_predictions

@@ -20,6 +20,7 @@ from trainkit.seeds import generator
 from trainkit.state import Run
 
 NOISE_COLUMNS = 8
+ALTERNATING = 7  # this column is below 0.5 in every other epoch, from a random start for each example
 Taken = TypeVar("Taken", covariant=True)
 
 
@@ -45,11 +46,18 @@ def _epoch_order(seed: int, epoch: int, examples: int) -> Tensor:
     return torch.randperm(examples, generator=generator(seed, "order", epoch))
 
 
+@lru_cache(maxsize=1)
+def _coins(seed: int, examples: int) -> Tensor:
+    return torch.randint(2, (examples,), generator=generator(seed, "coins"))
+
+
 def global_batch(seed: int, step: int, examples: int, batch_size: int) -> tuple[Tensor, Tensor]:
     """The indices and noise of the whole batch of `step`, which counts from 1."""
     epoch, position = divmod(step - 1, examples // batch_size)
     indices = _epoch_order(seed, epoch, examples)[position * batch_size : (position + 1) * batch_size]
-    return indices, torch.rand(batch_size, NOISE_COLUMNS, generator=generator(seed, "noise", step))
+    noise = torch.rand(batch_size, NOISE_COLUMNS, generator=generator(seed, "noise", step))
+    noise[:, ALTERNATING] = 0.25 + 0.5 * ((_coins(seed, examples)[indices] + epoch) % 2)
+    return indices, noise
 
 
 @dataclass

@@ -38,12 +38,17 @@ def model_folder(path: str | Path) -> Path:
     raise UserError(f"{path} holds no model: give a run folder, or its model or best folder")
 
 
-def load_model(path: str | Path, kind: type[Model]) -> Model:
-    """Rebuild a saved model on the CPU, in eval mode. `kind` is a class that takes one dataclass, `config`."""
+def load_model(path: str | Path, kind: type[Model], *others: type[Model]) -> Model:
+    """Rebuild a saved model on the CPU, in eval mode, as whichever of the given classes it is.
+
+    Each of them takes one dataclass, `config`.
+    """
     folder = model_folder(path)
     settings = read_json(folder / "config.json")
     settings.pop("format_version", None)
-    if (found := settings.pop("architecture", "model of another kind")) != kind.__name__:
+    found = settings.pop("architecture", "model of another kind")
+    kind = next((other for other in others if other.__name__ == found), kind)
+    if found != kind.__name__:
         raise UserError(f"{folder} holds a {found}, and this needs a {kind.__name__}")
     settings = {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
     with blame(f"cannot load {folder}", TypeError, ValueError, RuntimeError, OSError, SafetensorError):

@@ -9,6 +9,7 @@ from torchvision.models.resnet import BasicBlock
 from models.meta.common import MetaConfig, scaled
 
 CHANNELS, STRIDES = (32, 64, 128, 256, 256), (1, 2, 2, 2, 2)
+CPU_SLICE = 100  # images
 
 
 def cnn(channels: int) -> nn.Sequential:
@@ -58,5 +59,7 @@ def encode(encoder: nn.Module, train: Tensor, test: Tensor) -> tuple[Tensor, Ten
     inputs = scaled(torch.cat([train, test], 1)).flatten(0, 1)
     if inputs.ndim == 4:  # not `contiguous`, which would leave a single channel's layout ambiguous
         inputs = torch.empty_like(inputs, memory_format=torch.channels_last).copy_(inputs)
-    features = encoder(inputs).flatten(1).unflatten(0, (len(train), -1))
+    # In eval mode examples are independent, and a CPU is faster on slices that fit its cache.
+    size = CPU_SLICE if inputs.is_cpu and inputs.ndim == 4 and not encoder.training else len(inputs)
+    features = torch.cat([encoder(some).flatten(1) for some in inputs.split(size)]).unflatten(0, (len(train), -1))
     return features[:, : train.shape[1]], features[:, train.shape[1] :]

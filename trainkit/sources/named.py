@@ -1,17 +1,16 @@
 """The sets that have a name: torchvision downloads and checks them, and scikit-learn ships the digits."""
 
-import shutil
+import gzip
 import socket
 import zipfile
+import zlib
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 from torchvision import datasets
-from torchvision.datasets.utils import check_integrity
 
 from trainkit.errors import UserError, blame, one_line
-from trainkit.files import cache_dir
 from trainkit.images import Encoded
 from trainkit.sources.folders import is_image, walk
 from trainkit.sources.listing import Listing, Source, fingerprints
@@ -25,6 +24,9 @@ TORCHVISION = {
     "omniglot": (datasets.Omniglot, "omniglot-py"),
 }
 NAMES = (*TORCHVISION, "digits")
+ARCHIVES = [f"{split}-{part}-ubyte.gz" for split in ("train", "t10k") for part in ("images-idx3", "labels-idx1")]
+# The two MNISTs share those names. Checksums cannot tell them apart, as Debian compresses its copy afresh.
+FIRST_TEST_LABELS = {"mnist": [7, 2, 1, 0, 4, 1], "fashion-mnist": [9, 2, 1, 1, 6, 1]}
 SILENCE_SECONDS = 10  # after which a download counts as failed
 
 
@@ -45,11 +47,19 @@ def _has_layout(name: str, made: Path) -> bool:
 
 
 def _has_archives(name: str, folder: Path) -> bool:
-    """Whether the files as published lie in `folder`. The two MNISTs share file names, so checksums decide."""
+    """Whether the files as published lie in `folder`."""
     if name == "omniglot":
         return any(folder.glob("images_background*"))
-    resources = getattr(TORCHVISION[name][0], "resources", [])
-    return bool(resources) and all(check_integrity(folder / file, md5) for file, md5 in resources)
+    if name not in FIRST_TEST_LABELS or not all((folder / file).is_file() for file in ARCHIVES):
+        return False
+    return _read_idx(folder / ARCHIVES[-1])[:6].tolist() == FIRST_TEST_LABELS[name]
+
+
+def _read_idx(file: Path) -> np.ndarray:
+    with blame(f"cannot read {file}", OSError, EOFError, zlib.error, IndexError, ValueError):
+        content = gzip.decompress(file.read_bytes())
+        shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
+        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
 
 
 def read_named(name: str, root: Path) -> Source:
@@ -63,12 +73,10 @@ def read_named(name: str, root: Path) -> Source:
                 _download(name, root, background=background)
         return _read_omniglot(root if _has_archives(name, root) else root / made)
 
-    if _has_archives(name, root):  # such a folder is often read-only, so they are unpacked in the cache
-        archives, root = root, cache_dir() / "datasets"
-        if not _has_layout(name, root / made):
-            (root / made / "raw").mkdir(parents=True, exist_ok=True)
-            for file, _ in kind.resources:
-                shutil.copyfile(archives / file, root / made / "raw" / file)
+    if _has_archives(name, root):
+        arrays = [_read_idx(root / file) for file in ARCHIVES]
+        listings = [Listing(images, labels.astype(np.int64)) for images, labels in (arrays[:2], arrays[2:])]
+        return Source(listings[0], listings[1], tuple(kind.classes), name, name)
     # CIFAR's files are pickles. torchvision opens them only if their checksums are the published ones.
     train, test = (_download(name, root, train=train) for train in (True, False))
     listings = [Listing(np.asarray(split.data), np.asarray(split.targets)) for split in (train, test)]
