@@ -79,7 +79,11 @@ class SpeedNet(nn.Module):
             patches = rearrange(F.unfold((some - self.mean) / self.std, 2), "b patch places -> patch (b places)")
             moment += patches.double() @ patches.double().T / (len(images) * patches.shape[1] / len(some))
         values, vectors = torch.linalg.eigh(moment)
-        filters = (vectors / (values + 5e-4).sqrt()).T.reshape(12, 3, 2, 2)
+        filters = (vectors / (values + 5e-4).sqrt()).T
+        # Grey images leave eight directions empty, and normalising a constant channel blows the gradients up.
+        if (empty := values < 1e-7).any():
+            filters[empty] = F.normalize(torch.randn(int(empty.sum()), int((~empty).sum())).double()) @ filters[~empty]
+        filters = filters.reshape(12, 3, 2, 2)
         self.stem_weight.copy_(torch.cat([filters, -filters]))  # both signs, as the GELU keeps only one
 
     def forward(self, images: Tensor) -> Tensor:

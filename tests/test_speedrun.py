@@ -31,6 +31,16 @@ def test_the_stem_whitens_the_patches_it_was_fitted_to():
     torch.testing.assert_close(outputs.T @ outputs / len(outputs), expected, atol=5e-3, rtol=0)
 
 
+def test_grey_images_leave_no_channel_of_the_stem_constant():
+    model, images = (
+        SpeedNet(SpeedNetConfig(CLASSES, width=8)),
+        torch.randint(256, (50, 1, 10, 10)).expand(-1, 3, -1, -1),
+    )
+    model.whiten(images)
+    outputs = F.conv2d((images / 255 - 0.5) / 0.25, model.stem_weight)
+    torch.testing.assert_close(outputs.square().mean((0, 2, 3)), torch.ones(24), atol=5e-3, rtol=0)
+
+
 @pytest.mark.parametrize("shape", [(8, 30), (30, 8)])
 def test_orthogonalising_applies_the_quintic_to_the_singular_values(shape):
     matrix = torch.randn(shape, dtype=torch.float64)
