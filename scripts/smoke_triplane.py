@@ -3,7 +3,7 @@
 
     python scripts/smoke_triplane.py --smoke
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/smoke_triplane.py
-    python scripts/smoke_triplane.py --cfg shapenet --fit-steps 400
+    python scripts/smoke_triplane.py --fit-steps 800
 
 It takes a few optimiser steps at full size, prints a table of checks and one of the processes, and exits with 1 if a
 check fails. With --fit-steps it then fits a model to posed views, and writes an orbit; the options of a training run

@@ -14,7 +14,7 @@ a stopped run. --smoke passes 80% on handwritten digits in seconds; docs/cifar.m
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -177,7 +177,7 @@ def train(accelerator: Accelerator, options: Options) -> None:
 
 def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     saved, folder = tk.evaluation_folders(accelerator, options, options.predict or options.data)
-    model = tk.load_model(saved, ResNet, SpeedNet)
+    model: Any = tk.load_model(saved, ResNet, SpeedNet)
     classes, side = model.config.classes, model.config.image_size
     if options.predict:
         images = tk.load_unlabelled(options.predict, side)

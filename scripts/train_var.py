@@ -2,7 +2,8 @@
 """Train VAR (Tian et al. 2024), which generates an image scale by scale, on the tokens of a frozen VQVAE.
 
     python scripts/train_var.py --smoke
-    python scripts/train_var.py --data fashion-mnist --vae runs/TOKENIZER --depth 3 --bs 64 --ep 2 --cache-crops 1
+    python scripts/train_var.py --data fashion-mnist --vae runs/TOKENIZER --cache-crops 1 --mid_reso 1 \\
+        --depth 3 --bs 64 --ep 1 --tblr 6e-3 --alng 0.1
     accelerate launch --config_file accelerate_configs/8gpu.yaml scripts/train_var.py \\
         --data_path imagenet --depth=16 --bs=768 --ep=200 --fp16=1 --alng=1e-3 --wpe=0.1
 

@@ -2,7 +2,7 @@
 """Train the multi-scale VQVAE whose tokens VAR (Tian et al. 2024) learns to predict.
 
     python scripts/train_vqvae.py --smoke
-    python scripts/train_vqvae.py --data fashion-mnist --epochs 1
+    python scripts/train_vqvae.py --data fashion-mnist --max-steps 1500
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/train_vqvae.py --data my_photos \\
         --init-from vae_ch160v4096z32.pth --pn 256 --learning-rate 2e-5 --perceptual facebook/dinov2-small
 

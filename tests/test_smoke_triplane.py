@@ -87,7 +87,7 @@ def test_every_option_of_the_original_changes_the_loss(tmp_path):
 
 
 def test_a_fit_learns_scores_each_view_once_and_is_not_overwritten(tmp_path):
-    flags = ["--smoke", "--fit-steps", 24, "--batch-size", 6, "--log-every", 8, "--output-dir", tmp_path]
+    flags = ["--smoke", "--fit-steps", 72, "--batch-size", 6, "--log-every", 8, "--output-dir", tmp_path]
     launch(SCRIPT, *flags, processes=3)
     model, held = tk.load_model(tmp_path, Triplane), scene_views(RIGS["ffhq"], 16, False).split("cpu")[1]
     images = model(model.tokens, held.cameras, frontal_camera(model.config)).image
