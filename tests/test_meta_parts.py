@@ -92,6 +92,8 @@ def test_the_split_is_upstreams_or_the_users(pool, tmp_path):
     assert split["test"] == [NAMES[7], *NAMES[30:40], NAMES[95]] and len(split["train"]) == 88
     with pytest.raises(tk.UserError, match="in both"):
         split_classes(pool, Recipe(meta_train_classes=["group0"], meta_test_classes=[3]), 5)
+    drinks = replace(pool, members=dict.fromkeys(["caf\u00e9", "tea"]), names=("caf\u00e9", "tea"))
+    assert split_classes(drinks, Recipe(meta_test_classes=["cafe\u0301"]), 1)["train"] == ["tea"]
 
 
 def test_a_pool_has_every_image_in_grey_and_its_classes_in_order_of_appearance(accelerator, tmp_path):

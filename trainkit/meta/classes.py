@@ -1,6 +1,7 @@
 """A labelled set's images, pooled and sorted by class, and the split of its classes for meta-learning."""
 
 import random
+import unicodedata
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -79,6 +80,7 @@ def _named(pool: Pool, words: list) -> set[str]:
             words = [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
         if not words:
             raise UserError(f"{path} lists no classes")
+    words = [word if word in known else unicodedata.normalize("NFC", word) for word in words]  # macOS splits accents
     if unknown := [word for word in words if not word or word not in known]:
         raise UserError(f"--data has no class {unknown[0][:80]!r}; one that it has is {next(iter(pool.members))!r}")
     return {name for word in words for name in known[word]}
