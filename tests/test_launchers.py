@@ -119,3 +119,16 @@ def test_the_installed_package_runs_without_a_checkout(tmp_path, route):
 def test_requirements_and_package_ask_for_the_same_libraries():
     listed = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if line[:1].isalpha()]
     assert listed == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch has huge pages on Linux alone")
+def test_no_import_makes_a_tensor_before_huge_pages_are_asked_for(monkeypatch):
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
+    program = f"""
+import pathlib, runpy, torch, trainkit as tk
+for script in pathlib.Path({str(SCRIPT.parent)!r}).glob("*.py"):
+    runpy.run_path(script)
+tk.accelerator_settings(tk.LaunchOptions())
+print("offset", torch.empty(2**24).data_ptr() % 4096)
+"""
+    assert "offset 0\n" in command("python", "-c", program)  # torch otherwise starts 64 bytes into a page

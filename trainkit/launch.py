@@ -23,6 +23,8 @@ def accelerator_settings(options: LaunchOptions, *handlers: Any, training: bool 
 
     `handlers` are further `kwargs_handlers`. Without `training`, the training batch need not suit the processes.
     """
+    # Huge pages spare a CPU step most of its page faults. Torch reads this once, when it makes its first tensor.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     processes = int(os.environ.get("WORLD_SIZE", "1"))
     for plugin in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
         if parse_flag_from_env(f"ACCELERATE_USE_{plugin}"):
