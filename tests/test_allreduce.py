@@ -85,20 +85,12 @@ def test_training_learns_at_four_bits_with_accumulation_and_bf16_and_reports_its
 
 
 def test_stochastic_rounding_with_feedback_and_a_scaler_resumes_exactly_and_on_other_counts(tmp_path):
-    flags = [
-        "--smoke",
-        "--max-steps",
-        "12",
-        "--quantization-bits",
-        "4",
-        "--quantization-rounding",
-        "stochastic",
-        "--error-feedback",
-        "on",
-    ]
+    flags = ["--smoke", "--max-steps", 12, "--quantization-bits", 4]
+    flags += ["--quantization-rounding", "stochastic", "--error-feedback", "on"]
     launch(SCRIPT, *flags, "--output-dir", tmp_path / "whole", processes=2, prelude=WITH_SCALER)
-    launch(SCRIPT, *flags, "--output-dir", tmp_path / "2", "--stop-after", 7, processes=2, prelude=WITH_SCALER)
-    assert load_file(tmp_path / "2/checkpoints/step-7/residuals_1.safetensors")["layer4.1.conv1.weight"].any()
+    # Steps 1, 2 and 7 overflow, which empties the residuals.
+    launch(SCRIPT, *flags, "--output-dir", tmp_path / "2", "--stop-after", 5, processes=2, prelude=WITH_SCALER)
+    assert load_file(tmp_path / "2/checkpoints/step-5/residuals_1.safetensors")["layer4.1.conv1.weight"].any()
     for name in "14":
         shutil.copytree(tmp_path / "2", tmp_path / name)
     for name in "124":
