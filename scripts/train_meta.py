@@ -58,8 +58,10 @@ class Options(tk.TrainOptions):
     config: dict[str, Any] = field(init=False, default_factory=dict)  # the other keys, resolved; stored with the run
 
 
-SMOKE = dict(hidden_dim=64, tf_layers=2, tf_heads=2, tf_ff_dim=64, qk_dim=16, v_dim=16, favor_dim=16, fast_dim=32)
-SMOKE |= dict(tasks=3, train_shots=2, test_shots=2, batch_size=8, max_train_steps=60, summary_interval=20, eval_iters=2)
+SMOKE = dict(hidden_dim=64, tf_layers=2, tf_heads=4, tf_ff_dim=64, qk_dim=16, v_dim=16, favor_dim=16, fast_dim=32)
+SMOKE |= dict(tf_ln=True, attn_loss_heads=2, tf_dropout=0)  # so that it leaves the loss's plateau within seconds
+SMOKE |= dict(tasks=3, train_shots=2, test_shots=2)
+SMOKE |= dict(batch_size=8, max_train_steps=400, summary_interval=50, eval_iters=2)
 
 
 def read_options() -> Options:

@@ -134,3 +134,10 @@ def test_an_upstream_run_scores_as_ours_does_once_its_split_is_known(run, tmp_pa
 )
 def test_bad_input_gets_one_line(override, cause):
     assert cause in refusal(TRAIN, "--smoke", "-o", override)
+
+
+def test_the_smoke_preset_learns_its_classes_and_the_scorer_shows_the_overfitting(tmp_path):
+    launch(TRAIN, "--smoke", "-l", tmp_path)
+    scored = scores(tmp_path, "--meta-test", "--episodes", 128)
+    assert scored["acc/train"] > 0.6  # chance is a third
+    assert scored["acc_gap"] > scored["acc_gap_ci95"]
