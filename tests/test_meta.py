@@ -109,7 +109,7 @@ def test_an_unfinished_run_is_scored_only_on_request_and_loss_terms_end_on_time(
         launch(TRAIN, *flags, "-o", "attn_loss_steps=2|lr_sched_args.step_size=3")
     assert ["loss_attn/layer1" in row for row in metrics(tmp_path)] == [True, True, False, False]
     assert [row["lr"] for row in metrics(tmp_path)] == [1e-3, 1e-3, 5e-4, 5e-4]
-    assert "unfinished, at step 4 of 60" in refusal(SCORE, "-l", tmp_path)
+    assert "unfinished, at step 4 of 400" in refusal(SCORE, "-l", tmp_path)
     assert scores(tmp_path, "--allow-unfinished")["steps"] == 4
 
 
