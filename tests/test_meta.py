@@ -99,7 +99,7 @@ def test_the_score_is_the_mean_over_episodes_for_any_processes_batch_or_bites(ru
 def test_a_transformer_is_scored_at_other_counts_but_not_as_another_learner(run):
     scored = scores(run, "--tasks", 2, "-mc", "cfg/model/tf.yaml", "-o", "train_shots=9|hidden_dim=64|eval_iters=1")
     assert (len(scored["acc_by_task/train"]), scored["train_shots"], scored["examples"]) == (2, 9, 32)
-    assert "sets tf_ln to True" in refusal(SCORE, "-l", run, "-o", "tf_ln=true")
+    assert "sets tf_ln to False" in refusal(SCORE, "-l", run, "-o", "tf_ln=false")
     assert "too few label codes for 4 tasks" in refusal(SCORE, "-l", run, "--tasks", 4)
 
 

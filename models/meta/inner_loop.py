@@ -51,7 +51,11 @@ class OML(nn.Module):
         weights, biases = list(self.fast_weights)[::2], [*list(self.fast_weights)[1::2], None]
         inputs = [train.new_zeros(len(train), 0, weight.shape[1]) for weight in weights]  # the first stays unused
         changes = [train.new_zeros(len(train), 0, len(weight)) for weight in weights]
-        loss_gradient = grad(lambda z, target: example_losses(z, target, self.config).sum())
+
+        def loss_gradient(z: Tensor, target: Tensor) -> Tensor:
+            if self.config.classifies:  # in closed form, as `grad` would double the time of the loop
+                return z.softmax(-1).scatter_add(-1, target, -torch.ones_like(z))
+            return grad(lambda z: example_losses(z, target, self.config).sum())(z)
 
         def run(initial: Tensor, overlaps: Tensor) -> list[Tensor]:
             """Each layer's output. The first layer's inputs are known ahead, so it gets its two terms ready-made."""
