@@ -15,11 +15,12 @@ from launching import Job, assert_same_weights, launch, metrics
 
 
 def random_kills(folder, kills=30, processes=4):
-    flags = ["--smoke", "--max-steps", 240, "--save-every", 2, "--log-every", 1, "--eval-every", 5, "--output-dir"]
+    flags = ["--smoke", "--max-steps", 600, "--save-every", 2, "--log-every", 1, "--eval-every", 5, "--output-dir"]
     launch("train_cifar.py", *flags, folder / "whole", processes=processes)
     saved = in_a_save = 0
-    for _ in range(kills):
-        job = Job("train_cifar.py", *flags, folder / "broken", processes=processes).wait_for("run: ")
+    for kill in range(kills):
+        job = Job("train_cifar.py", *flags, folder / "broken", processes=processes)
+        job.wait_for("/600" if kill % 3 else "run: ")  # a third of the kills fall in the start-up
         time.sleep(random.uniform(0, 1.0))
         job.send(signal.SIGKILL)
         assert set(job.wait().codes) == {-signal.SIGKILL} and "damaged" not in job.output, job.output
