@@ -18,7 +18,6 @@ def main() -> None:
     if unknown := set(tasks) - set(TASKS):
         parser.error(f"no benchmark is called {unknown.pop()}")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which counts memory, would print into the table
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     rates = ", ".join(f"{matmul_rate(precision) / 1e9:,.0f} GFLOP/s in {precision}" for precision in PRECISIONS)
     print(f"torch {torch.__version__} on {device}; a large matrix product runs at {rates}\n\n{HEADER}")

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import ImageGPTForCausalImageModeling
+from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.harness import DEVICE, PRECISIONS, Comparison, autocast
 from models.imagegpt import ImageGPT, ImageGPTConfig
@@ -19,6 +20,7 @@ def comparisons() -> Iterator[Comparison]:
     config = ImageGPTConfig() if DEVICE.type == "cuda" else ImageGPTConfig(hidden_size=128, n_layers=4, n_heads=4)
     batch, size = 8, f"{config.n_layers}x{config.hidden_size}"
     ours = ImageGPT(config)
+    disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         save_imagegpt(ours, Path(folder))
         theirs = ImageGPTForCausalImageModeling.from_pretrained(folder).to(DEVICE)
@@ -45,4 +47,4 @@ def comparisons() -> Iterator[Comparison]:
 
     generate = partial(theirs.eval().generate, inputs[:, :1], max_length=1025, do_sample=True, top_k=0)
     sample = partial(ours.sample, torch.rand(batch, 1024, device=DEVICE))
-    yield Comparison(f"ImageGPT {size} sampling", "transformers' generate", generate, sample, rounds=3, profiled=False)
+    yield Comparison(f"ImageGPT {size} sampling", "transformers' generate", generate, sample, rounds=5, profiled=False)

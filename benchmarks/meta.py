@@ -54,7 +54,7 @@ def comparisons() -> Iterator[Comparison]:
     inputs, name = torch.no_grad()(encoded)(), "an inner loop that keeps its graph"
     baseline, ours = partial(with_graph, oml, *inputs), torch.no_grad()(partial(oml.adapt, *inputs))
     torch.testing.assert_close(ours(), baseline(), atol=1e-2, rtol=0)
-    yield Comparison("OML inner loop, 8 episodes", name, baseline, ours)
+    yield Comparison("OML inner loop, 8 episodes", name, baseline, ours, rounds=15)
     ours = torch.no_grad()(partial(oml, episodes))
     yield Comparison("OML scoring with the encoder", name, lambda: with_graph(oml, *encoded()), ours)
 

@@ -52,7 +52,7 @@ def comparisons() -> Iterator[Comparison]:
             partial(transformer, fixed, vae.quantize.teacher_input(fixed)),
         )
         yield Comparison(work, "encoding in every step", lambda: step(vae.encode(images).tokens), cached, precision, 3)
-        yield Comparison(work, "transformer and optimiser alone", alone, cached, precision, 5, profiled=False)
+        yield Comparison(work, "transformer and optimiser alone", alone, cached, precision, 11, profiled=False)
 
     def draw(cached: bool) -> None:
         with autocast(precision):
