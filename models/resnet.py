@@ -50,6 +50,20 @@ class Conv3x3(nn.Conv2d):
         return F.linear(x.permute(0, 2, 3, 1).flatten(1), taps.permute(0, 2, 3, 1).flatten(1))[:, :, None, None]
 
 
+class Shortcut(nn.Conv2d):
+    """A strided 1x1 convolution that picks its pixels first.
+
+    Left to stride by itself over a few channels stored last, torch's CPU kernel returns wrong gradients and can corrupt
+    memory (https://github.com/uxlfoundation/oneDNN/issues/6035).
+    """
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__(inputs, outputs, 1, stride, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x[:, :, :: self.stride[0], :: self.stride[1]], self.weight)
+
+
 class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, norm: str) -> None:
         super().__init__()
@@ -57,9 +71,7 @@ class Block(nn.Module):
         self.conv2, self.bn2 = Conv3x3(outputs, outputs), norm_layer(norm, outputs)
         self.downsample: nn.Module = nn.Identity()
         if stride > 1:
-            self.downsample = nn.Sequential(
-                nn.Conv2d(inputs, outputs, 1, stride, bias=False), norm_layer(norm, outputs)
-            )
+            self.downsample = nn.Sequential(Shortcut(inputs, outputs, stride), norm_layer(norm, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.bn1(self.conv1(x)).relu_()

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 import torchvision
 from torchvision.transforms.v2 import functional as TF
 
-from models.resnet import ResNet, ResNetConfig
+from models.resnet import Block, ResNet, ResNetConfig
 from trainkit import crop_and_flip, load_model, save_model
 
 CLASSES = tuple("abcdefghij")
@@ -22,6 +22,17 @@ def test_logits_and_gradients_are_those_of_torchvisions_resnet18(side):
     torch.testing.assert_close(*logits, atol=1e-5, rtol=1e-5)
     gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (ours, theirs)]
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("width", [4, 6, 8, 12])
+@pytest.mark.parametrize("side", [8, 7])
+def test_a_narrow_shortcut_has_the_right_gradient_in_channels_last(width, side):
+    torch.manual_seed(0)
+    shortcut = Block(width, 2 * width, 2, "batch").downsample[0].to(memory_format=torch.channels_last)
+    x, upstream = torch.randn(128, side, side, width).permute(0, 3, 1, 2), torch.randn(128, 2 * width, 4, 4)
+    shortcut(x).backward(upstream)
+    expected = torch.nn.grad.conv2d_weight(x.double(), shortcut.weight.shape, upstream.double(), stride=2)
+    torch.testing.assert_close(shortcut.weight.grad.double(), expected, atol=1e-2, rtol=0)
 
 
 @pytest.mark.parametrize("stem", ["imagenet", "cifar"])
