@@ -187,6 +187,8 @@ def fit(accelerator: Accelerator, options: Options) -> None:
     # Dropout would only blur a single scene.
     config, device = replace(model_config(options), holds_tokens=True, dropout=0.0), accelerator.device
     if options.data == "scene":
+        if os.path.exists("scene/dataset.json"):
+            tk.say("note: this fits the built-in scene; write --data ./scene for the folder of that name")
         posed = scene_views(config, config.image_size, all_around=options.cfg == "shapenet")
     else:
         posed = read_views(options.data, config.image_size, options.max_device_gib)
