@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install smoke test lint bench gpu-check test-oldest
+.PHONY: install smoke test test-fast lint bench gpu-check test-oldest
 
 install: $(READY)
 
@@ -16,6 +16,9 @@ smoke: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n 2
+
+test-fast: $(READY)
+	$(BIN)/pytest -n 2 --no-launches
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -23,7 +23,9 @@ class Options(tk.DataOptions):
 def main() -> None:
     options = tk.parse_options(Options, dict(data="digits"))
     model = model_to_use(options.model, options.smoke)
-    data = tk.load_images(Accelerator(cpu=True), options, model.config.image_size, resample=Resampling.BILINEAR)
+    data = tk.load_data(
+        Accelerator(cpu=True), tk.data_request(options), model.config.image_size, resample=Resampling.BILINEAR
+    )
     colours = model.config.n_clusters
 
     def pairs(images: tk.ImageSet) -> Tensor:

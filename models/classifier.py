@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from models.imagegpt import nearest_colours
 
+__all__ = ["Classifier", "Preprocessing"]
+
 
 @dataclass(frozen=True)
 class Preprocessing:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from models.quantiser import Quantiser
 
+__all__ = ["count_uses", "revive_codes", "track_usage"]
+
 USAGE_DECAY = 0.9
 DEAD_BELOW = 0.02  # a code is dead when its running use falls below this share of the mean
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+__all__ = ["NEIGHBOURS", "Gaussian", "compare", "frechet_distance", "gaussian_of", "kernel_distance", "nearest"]
+
 BLOCK = 2**24  # pairs at a time
 NEIGHBOURS = 3  # the k of Kynkäänniemi et al. 2019, as ADM's evaluation has it
 

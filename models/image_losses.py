@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+__all__ = ["Discriminator", "PerceptualLoss", "adaptive_weight", "fooling_loss", "hinge_loss"]
+
 IMAGENET_MEAN = (0.485, 0.456, 0.406)  # what hub backbones expect
 IMAGENET_STD = (0.229, 0.224, 0.225)
 

@@ -16,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from models.pixels import to_pixels
 from models.sampling import draw
 
+__all__ = ["ImageGPT", "ImageGPTConfig"]
+
 
 @dataclass(frozen=True)
 class ImageGPTConfig:
@@ -50,17 +52,20 @@ def nearest_colours(images: Tensor, palette: Tensor) -> Tensor:
 class Block(nn.Module):
     def __init__(self, config: ImageGPTConfig) -> None:
         super().__init__()
-        self.config, width = config, config.hidden_size
+        self.config = config
+        width = config.hidden_size
 
         def linear(inputs: int, outputs: int, std: float) -> nn.Linear:
             layer = nn.Linear(inputs, outputs, bias=config.bias)
             nn.init.normal_(layer.weight, std=std)
             return layer
 
-        self.ln_1, self.ln_2 = nn.RMSNorm(width, eps=1e-5), nn.RMSNorm(width, eps=1e-5)
+        self.ln_1 = nn.RMSNorm(width, eps=1e-5)
+        self.ln_2 = nn.RMSNorm(width, eps=1e-5)
         self.qkv = linear(width, 3 * width, width**-0.5)
         self.merge = linear(width, width, (width * config.n_layers) ** -0.5)
-        self.widen, self.narrow = linear(width, 4 * width, 0.02), linear(4 * width, width, 0.02)
+        self.widen = linear(width, 4 * width, 0.02)
+        self.narrow = linear(4 * width, width, 0.02)
 
     def forward(self, x: Tensor, cache: Tensor | None = None, start: int = 0, mask: Tensor | None = None) -> Tensor:
         """x: (b, t, d), either from position 0 or one position at `start`. cache: (2, b, h, all pixels, e).
@@ -98,7 +103,9 @@ class ImageGPT(nn.Module):
     def __init__(self, config: ImageGPTConfig, palette: Tensor | None = None) -> None:
         """Without a `palette` the colours are evenly spaced greys."""
         super().__init__()
-        self.config, colours, width = config, config.n_clusters, config.hidden_size
+        self.config = config
+        colours = config.n_clusters
+        width = config.hidden_size
         self.recompute = False  # activation checkpointing: keep each block's input only
         greys = torch.linspace(-1, 1, colours)[:, None].repeat(1, 3)
         self.register_buffer("palette", greys if palette is None else palette.float().contiguous())
@@ -135,7 +142,8 @@ class ImageGPT(nn.Module):
 
     def features(self, tokens: Tensor) -> Tensor:
         """(b, t) -> (b, layers + 1, d): each block's normalised input, then the head's, averaged over the pixels."""
-        x, means = self.embed(tokens), []
+        x = self.embed(tokens)
+        means = []
         for block in self.h:
             means.append(block.get_submodule("ln_1")(x).mean(1))
             x = block(x)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+__all__ = ["Muon", "MuonAdamW", "held_then_linear"]
+
 COEFFICIENTS = 3.4445, -4.7750, 2.0315  # of an odd quintic that draws singular values towards 1
 ROUNDS = 3  # in the speedrun
 TRANSFORMER_ROUNDS = 5

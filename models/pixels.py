@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+__all__ = ["psnr", "squared_errors", "ssim", "to_pixels"]
+
 
 def to_pixels(images: Tensor) -> Tensor:
     """[-1, 1] -> uint8."""

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+__all__ = ["full_precision"]
+
 
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)

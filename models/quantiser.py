@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from models.precision import full_precision
 
+__all__ = ["Quantised", "Quantiser", "VQVAEConfig"]
+
 # The published lists of scales, by image side.
 SCALES = {
     "256": (1, 2, 3, 4, 5, 6, 8, 10, 13, 16),
@@ -76,7 +78,9 @@ class Quantiser(nn.Module):
 
     def __init__(self, config: VQVAEConfig) -> None:
         super().__init__()
-        self.config, shared, scales = config, config.share_quant_resi, len(config.patch_nums)
+        self.config = config
+        shared = config.share_quant_resi
+        scales = len(config.patch_nums)
         self.lengths = [side * side for side in config.patch_nums]
         self.register_buffer("ema_vocab_hit_SV", torch.zeros(scales, config.vocab_size))
         for side in config.patch_nums:
@@ -120,7 +124,10 @@ class Quantiser(nn.Module):
     def forward(self, features: Tensor) -> Quantised:
         """features: (b, z, p, p)."""
         features = features.float()
-        f_hat, tokens, residuals, losses = torch.zeros_like(features), [], [], []
+        f_hat = torch.zeros_like(features)
+        tokens = []
+        residuals = []
+        losses = []
         for scale in range(len(self.lengths)):
             residuals.append(self.shrink((features - f_hat).detach(), scale))
             tokens.append(self.nearest(residuals[-1]))

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from models.pixels import warn_if_not_bytes
 
+__all__ = ["ResNet", "ResNetConfig"]
+
 
 @dataclass(frozen=True)
 class ResNetConfig:
@@ -69,8 +71,10 @@ class Shortcut(nn.Conv2d):
 class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, norm: str) -> None:
         super().__init__()
-        self.conv1, self.bn1 = Conv3x3(inputs, outputs, stride), norm_layer(norm, outputs)
-        self.conv2, self.bn2 = Conv3x3(outputs, outputs), norm_layer(norm, outputs)
+        self.conv1 = Conv3x3(inputs, outputs, stride)
+        self.bn1 = norm_layer(norm, outputs)
+        self.conv2 = Conv3x3(outputs, outputs)
+        self.bn2 = norm_layer(norm, outputs)
         self.downsample: nn.Module = nn.Identity()
         if stride > 1:
             self.downsample = nn.Sequential(Shortcut(inputs, outputs, stride), norm_layer(norm, outputs))
@@ -87,7 +91,9 @@ class ResNet(nn.Module):
     def __init__(self, config: ResNetConfig) -> None:
         super().__init__()
         self.config = config
-        width, norm, full_size = config.width, config.norm, config.stem == "cifar"
+        width = config.width
+        norm = config.norm
+        full_size = config.stem == "cifar"
         self.register_buffer("mean", 255 * torch.tensor(config.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(config.std).view(3, 1, 1), persistent=False)
 

@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+__all__ = ["draw"]
+
 
 def draw(logits: Tensor, noise: Tensor) -> Tensor:
     """(..., classes) logits and (...) uniform numbers in [0, 1) -> (...) classes, by the inverse of the CDF."""

@@ -14,9 +14,14 @@ from torch import Tensor, nn
 from models.pixels import warn_if_not_bytes
 from models.resnet import norm_layer
 
+__all__ = ["MIN_SIDE", "MUON_RATE", "STEM_SHARE", "SpeedNet", "SpeedNetConfig", "parameter_groups"]
+
 MIN_SIDE = 9  # the stem takes one pixel, and three poolings halve the rest
 STEM_SHARE = 3 / 8  # of the run; after that the stem's bias is frozen
-MUON_RATE, BIAS_RATE, HEAD_RATE = 0.24, 0.053, 0.67  # airbench94's, for a loss that is summed over the batch
+# airbench94's, for a loss that is summed over the batch
+MUON_RATE = 0.24
+BIAS_RATE = 0.053
+HEAD_RATE = 0.67
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,10 @@ def shift_only_norm(kind: str, channels: int) -> nn.Module:
 class Group(nn.Module):
     def __init__(self, inputs: int, outputs: int, norm: str) -> None:
         super().__init__()
-        self.conv1, self.norm1 = convolution(inputs, outputs), shift_only_norm(norm, outputs)
-        self.conv2, self.norm2 = convolution(outputs, outputs), shift_only_norm(norm, outputs)
+        self.conv1 = convolution(inputs, outputs)
+        self.norm1 = shift_only_norm(norm, outputs)
+        self.conv2 = convolution(outputs, outputs)
+        self.norm2 = shift_only_norm(norm, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cpu and all(side % 2 and side < 16 for side in x.shape[2:]):
@@ -66,7 +73,8 @@ class SpeedNet(nn.Module):
         super().__init__()
         self.config = config
         self.stem_frozen = False  # true spares the backward pass through the largest activations
-        width, norm = config.width, config.norm
+        width = config.width
+        norm = config.norm
         self.register_buffer("mean", 255 * torch.tensor(config.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(config.std).view(3, 1, 1), persistent=False)
         self.stem_weight = nn.Parameter(torch.randn(24, 3, 2, 2), requires_grad=False)  # set by `whiten`

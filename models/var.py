@@ -17,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from models.precision import full_precision
 from models.quantiser import SCALES
 
+__all__ = ["VAR", "VARConfig"]
+
 
 @dataclass(frozen=True)
 class VARConfig:
@@ -50,12 +52,16 @@ class Attention(nn.Module):
 
     def __init__(self, config: VARConfig) -> None:
         super().__init__()
-        self.heads, self.normalised, width = config.num_heads, config.attn_l2_norm, config.embed_dim
+        self.heads = config.num_heads
+        self.normalised = config.attn_l2_norm
+        width = config.embed_dim
         if self.normalised:
             self.scale_mul_1H11 = nn.Parameter(torch.full((1, self.heads, 1, 1), math.log(4)))
-        self.q_bias, self.v_bias = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.zeros(width))
+        self.q_bias = nn.Parameter(torch.zeros(width))
+        self.v_bias = nn.Parameter(torch.zeros(width))
         self.register_buffer("zero_k_bias", torch.zeros(width))
-        self.mat_qkv, self.proj = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width)
+        self.mat_qkv = nn.Linear(width, 3 * width, bias=False)
+        self.proj = nn.Linear(width, width)
 
     def forward(self, x: Tensor, mask: Tensor | None, cache: Tensor | None, start: int) -> Tensor:
         """x: (b, l, c), from position `start`. cache: (2, b, h, all tokens, e), filled up to `start`."""
@@ -63,10 +69,12 @@ class Attention(nn.Module):
         q, k, v = rearrange(qkv, "b l (n h e) -> n b h l e", n=3, h=self.heads).unbind()
         if self.normalised:
             sharpness = self.scale_mul_1H11.clamp(max=math.log(100)).exp()
-            q, k = (F.normalize(q, dim=-1) * sharpness).to(v.dtype), F.normalize(k, dim=-1).to(v.dtype)
+            q = (F.normalize(q, dim=-1) * sharpness).to(v.dtype)
+            k = F.normalize(k, dim=-1).to(v.dtype)
         if cache is not None:
             end = start + x.shape[1]
-            cache[0, :, :, start:end], cache[1, :, :, start:end] = k, v
+            cache[0, :, :, start:end] = k
+            cache[1, :, :, start:end] = v
             k, v = cache[:, :, :, :end].unbind()
         y = F.scaled_dot_product_attention(q, k, v, mask, scale=1.0 if self.normalised else 0.25 / q.shape[-1] ** 0.5)
         return self.proj(rearrange(y, "b h l e -> b l (h e)"))
@@ -75,10 +83,15 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: VARConfig, drop_path: float) -> None:
         super().__init__()
-        self.config, self.drop_path = config, drop_path
-        width, inner = config.embed_dim, round(config.mlp_ratio * config.embed_dim)
-        self.attn, self.ffn = Attention(config), nn.Sequential()
-        self.ffn.fc1, self.ffn.gelu, self.ffn.fc2 = nn.Linear(width, inner), nn.GELU("tanh"), nn.Linear(inner, width)
+        self.config = config
+        self.drop_path = drop_path
+        width = config.embed_dim
+        inner = round(config.mlp_ratio * config.embed_dim)
+        self.attn = Attention(config)
+        self.ffn = nn.Sequential()
+        self.ffn.fc1 = nn.Linear(width, inner)
+        self.ffn.gelu = nn.GELU("tanh")
+        self.ffn.fc2 = nn.Linear(inner, width)
         if config.shared_aln:
             self.ada_gss = nn.Parameter(torch.randn(1, 1, 6, width) / width**0.5)
         else:
@@ -100,7 +113,8 @@ class VAR(nn.Module):
 
     def __init__(self, config: VARConfig) -> None:
         super().__init__()
-        self.config, width = config, config.embed_dim
+        self.config = config
+        width = config.embed_dim
         self.recompute = False  # activation checkpointing: keep each block's input only
         self.lengths = [side * side for side in config.patch_nums]
         levels = torch.tensor([scale for scale, length in enumerate(self.lengths) for _ in range(length)])
@@ -163,7 +177,8 @@ class VAR(nn.Module):
 
 def infer_config(state: dict[str, Any]) -> VARConfig:
     """The settings that a bare state dict implies."""
-    (rows, width), sharpness = state["class_emb.weight"].shape, state.get("blocks.0.attn.scale_mul_1H11")
+    rows, width = state["class_emb.weight"].shape
+    sharpness = state.get("blocks.0.attn.scale_mul_1H11")
     return VARConfig(
         num_classes=rows - 1,
         depth=sum(name.endswith(".attn.q_bias") for name in state),

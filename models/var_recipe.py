@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+__all__ = ["Schedule", "code_usage", "image_metrics", "objective", "parameter_groups", "token_losses"]
+
 UNDECAYED = ("pos_start", "pos_1LC", "lvl_embed", "ada_gss", "scale_mul_1H11")  # as are all one-dimensional tensors
 PLATEAUS = {"lin": 0.15, "lin0": 0.05, "lin00": 0.0}  # the share of the run after warm-up that stays at the peak
 
@@ -30,7 +32,8 @@ class Schedule:
             raise ValueError(f"{self.kind} is not cos, exp, lin, lin0, lin00, or lin or hold with a number up to 1")
 
     def rate_ratio(self, step: int) -> float:
-        warmup, end = round(self.warmup), self.last
+        warmup = round(self.warmup)
+        end = self.last
         if step < warmup:
             return self.first + (1 - self.first) * step / warmup
         done = (step - warmup) / max(1, self.steps - 1 - warmup)
@@ -67,14 +70,17 @@ class Schedule:
 
 def parameter_groups(model: nn.Module, muon: bool = False) -> list[dict]:
     """The undecayed parameters, then the decayed, and with `muon` the blocks' matrices apart from those."""
-    groups: list[dict] = [{"params": [], "weight_decay": 0.0}, {"params": []}]
-    matrices = []
+    undecayed: dict = {"name": "undecayed", "params": [], "weight_decay": 0.0}
+    decayed: dict = {"name": "decayed", "params": []}
+    matrices: dict = {"name": "matrices", "params": [], "orthogonal": True}
     for name, parameter in model.named_parameters():
         if muon and parameter.ndim == 2 and (".attn." in name or ".ffn." in name):
-            matrices.append(parameter)
+            matrices["params"].append(parameter)
+        elif parameter.ndim > 1 and not any(part in name for part in UNDECAYED):
+            decayed["params"].append(parameter)
         else:
-            groups[parameter.ndim > 1 and not any(part in name for part in UNDECAYED)]["params"].append(parameter)
-    return [*groups, {"params": matrices, "orthogonal": True}] if muon else groups
+            undecayed["params"].append(parameter)
+    return [undecayed, decayed, matrices] if muon else [undecayed, decayed]
 
 
 def token_losses(logits: Tensor, tokens: Tensor, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:

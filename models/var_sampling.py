@@ -12,6 +12,8 @@ from models.quantiser import Quantiser
 from models.sampling import draw
 from models.var import VAR
 
+__all__ = ["Sampling", "kept_tokens", "sample"]
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -54,9 +56,12 @@ def sample(
     labels: (b,), negative for "no class". streams: a CPU generator for each row, so that no row depends on another.
     given: (b, l) tokens to keep, and -1 where they are to be drawn.
     """
-    config, device, training = model.config, labels.device, model.training
+    config = model.config
+    device = labels.device
+    training = model.training
     model.eval()
-    no_class, copies = torch.full_like(labels, config.num_classes), 2 if settings.cfg else 1
+    no_class = torch.full_like(labels, config.num_classes)
+    copies = 2 if settings.cfg else 1
     rows = torch.cat([labels.where(labels >= 0, no_class), no_class][:copies])
     caches = None
     if settings.cached:
@@ -65,7 +70,9 @@ def sample(
         caches = torch.empty(shape, dtype=dtype, device=device)
 
     f_hat = torch.zeros(len(labels), config.z_channels, *[config.patch_nums[-1]] * 2, device=device)
-    inputs, tokens, start = torch.zeros(len(rows), 0, config.z_channels, device=device), [], 0
+    inputs = torch.zeros(len(rows), 0, config.z_channels, device=device)
+    tokens = []
+    start = 0
     for scale, length in enumerate(model.lengths):
         if scale:
             new = quantiser.shrink(f_hat, scale).repeat(copies, 1, 1)
@@ -82,7 +89,8 @@ def sample(
         if settings.more_smooth:
             noisy = (1 + progress) * logits - (-noise.clamp(min=1e-20).log()).log()
             weights = (noisy / max(0.27 * (1 - 0.95 * progress), 0.005)).softmax(-1)
-            ids, vectors = weights.argmax(-1), (weights @ quantiser.embedding.weight).float()
+            ids = weights.argmax(-1)
+            vectors = (weights @ quantiser.embedding.weight).float()
         else:
             ids = draw(logits, noise)
             vectors = quantiser.embedding(ids)
@@ -90,7 +98,8 @@ def sample(
             kept = given[:, start : start + length]
             ids = kept.where(kept >= 0, ids)
             vectors = quantiser.embedding(ids).where(kept[..., None] >= 0, vectors)
-        f_hat, start = f_hat + quantiser.spread(vectors, scale), start + length
+        f_hat = f_hat + quantiser.spread(vectors, scale)
+        start = start + length
         tokens.append(ids)
     model.train(training)
     return torch.cat(tokens, 1), f_hat

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from models.pixels import to_pixels
 from models.quantiser import Quantised, Quantiser, VQVAEConfig
 
+__all__ = ["VQVAE"]
+
 
 def norm(channels: int) -> nn.GroupNorm:
     return nn.GroupNorm(32 if channels % 32 == 0 else math.gcd(channels, 4), channels, eps=1e-6)
@@ -26,8 +28,10 @@ def conv(inputs: int, outputs: int) -> nn.Conv2d:
 class Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = norm(inputs), conv(inputs, outputs)
-        self.norm2, self.conv2 = norm(outputs), conv(outputs, outputs)
+        self.norm1 = norm(inputs)
+        self.conv1 = conv(inputs, outputs)
+        self.norm2 = norm(outputs)
+        self.conv2 = conv(outputs, outputs)
         self.nin_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -38,7 +42,9 @@ class Residual(nn.Module):
 class Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.qkv, self.proj_out = norm(width), nn.Conv2d(width, 3 * width, 1), nn.Conv2d(width, width, 1)
+        self.norm = norm(width)
+        self.qkv = nn.Conv2d(width, 3 * width, 1)
+        self.proj_out = nn.Conv2d(width, width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = rearrange(self.qkv(self.norm(x)), "b (n c) y x -> n b 1 (y x) c", n=3).contiguous()
@@ -69,14 +75,17 @@ class Level(nn.Module):
 
 def middle(width: int) -> nn.Sequential:
     layers = nn.Sequential()
-    layers.block_1, layers.attn_1, layers.block_2 = Residual(width, width), Attention(width), Residual(width, width)
+    layers.block_1 = Residual(width, width)
+    layers.attn_1 = Attention(width)
+    layers.block_2 = Residual(width, width)
     return layers
 
 
 class Encoder(nn.Module):
     def __init__(self, config: VQVAEConfig) -> None:
         super().__init__()
-        widths, last = [config.ch * factor for factor in config.ch_mult], len(config.ch_mult) - 1
+        widths = [config.ch * factor for factor in config.ch_mult]
+        last = len(config.ch_mult) - 1
         self.conv_in = conv(3, config.ch)
         self.down = nn.Sequential()
         for index, (inputs, width) in enumerate(zip([config.ch, *widths], widths, strict=False)):
@@ -84,7 +93,8 @@ class Encoder(nn.Module):
                 Level(inputs, width, config.num_res_blocks, index == last, "down" if index < last else None)
             )
         self.mid = middle(widths[-1])
-        self.norm_out, self.conv_out = norm(widths[-1]), conv(widths[-1], config.z_channels)
+        self.norm_out = norm(widths[-1])
+        self.conv_out = conv(widths[-1], config.z_channels)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.conv_out(F.silu(self.norm_out(self.mid(self.down(self.conv_in(x))))))
@@ -93,12 +103,15 @@ class Encoder(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, config: VQVAEConfig) -> None:
         super().__init__()
-        widths, last = [config.ch * factor for factor in config.ch_mult], len(config.ch_mult) - 1
-        self.conv_in, self.mid = conv(config.z_channels, widths[-1]), middle(widths[-1])
+        widths = [config.ch * factor for factor in config.ch_mult]
+        last = len(config.ch_mult) - 1
+        self.conv_in = conv(config.z_channels, widths[-1])
+        self.mid = middle(widths[-1])
         self.up = nn.ModuleList()  # from fine to coarse, so it runs backwards
         for index, (inputs, width) in enumerate(zip([*widths[1:], widths[-1]], widths, strict=True)):
             self.up.append(Level(inputs, width, config.num_res_blocks + 1, index == last, "up" if index else None))
-        self.norm_out, self.conv_out = norm(widths[0]), conv(widths[0], 3)
+        self.norm_out = norm(widths[0])
+        self.conv_out = conv(widths[0], 3)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.mid(self.conv_in(x))
@@ -110,9 +123,13 @@ class Decoder(nn.Module):
 class VQVAE(nn.Module):
     def __init__(self, config: VQVAEConfig) -> None:
         super().__init__()
-        self.config, width = config, config.z_channels
-        self.encoder, self.decoder, self.quantize = Encoder(config), Decoder(config), Quantiser(config)
-        self.quant_conv, self.post_quant_conv = conv(width, width), conv(width, width)
+        self.config = config
+        width = config.z_channels
+        self.encoder = Encoder(config)
+        self.decoder = Decoder(config)
+        self.quantize = Quantiser(config)
+        self.quant_conv = conv(width, width)
+        self.post_quant_conv = conv(width, width)
 
     def encode(self, images: Tensor) -> Quantised:
         """images: (b, 3, side, side), pixels in [0, 255] of any dtype."""
@@ -140,7 +157,8 @@ def infer_config(state: dict[str, Any]) -> VQVAEConfig:
     def count(pattern: str) -> int:
         return next(index for index in range(len(state)) if pattern.format(index) not in state)
 
-    ch, (codes, width) = len(state["encoder.conv_in.weight"]), state["quantize.embedding.weight"].shape
+    ch = len(state["encoder.conv_in.weight"])
+    codes, width = state["quantize.embedding.weight"].shape
     levels = range(count("encoder.down.{}.block.0.conv1.weight"))
     factors = tuple(len(state[f"encoder.down.{level}.block.0.conv1.weight"]) // ch for level in levels)
     shared = count("quantize.quant_resi.qresi_ls.{}.weight") or int("quantize.quant_resi.qresi.weight" in state)

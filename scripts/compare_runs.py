@@ -4,8 +4,8 @@
     python scripts/compare_runs.py runs/*
     python scripts/compare_runs.py runs/a runs/b --figures accuracy loss --output-dir report
 
-It prints the table, and writes comparison.md, .csv and .png. Runs that differ only in --seed share a row, and the
-spread is their sample standard deviation. To start quickly it imports neither torch nor trainkit.
+It prints the table, and writes comparison.md, .csv and .png. Runs share a row only if they are known to differ in
+nothing but --seed, and the spread is their sample standard deviation. It imports neither torch nor trainkit.
 """
 
 import argparse
@@ -19,14 +19,19 @@ import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 FORMAT_VERSION = 1
 # Options that say where and how a job runs, and not what it computes.
 INCIDENTAL = {"seed", "output_dir", "dataset_dir", "token_cache", "cpu", "device", "dist_backend", "workers"}
 INCIDENTAL |= {"max_device_gib", "val_batch_size", "stop_after", "log_every", "eval_every", "save_every"}
 INCIDENTAL |= {"save_minutes", "keep_checkpoints", "report_to", "project", "run_name", "mixed_precision", "override"}
+INCIDENTAL |= {"fingerprints"}
+MODEL_OPTIONS = ("init_from", "vae", "clusters", "perceptual")
 NOT_FIGURES = ("step", "steps", "epoch", "examples", "num_processes")
 NOT_CURVES = ("lr", "wd", "stage")
 MOST_PANELS = 9
@@ -38,7 +43,7 @@ class Run:
     folder: Path
     settings: dict[str, Any]
     defaults: dict[str, Any]
-    data: tuple[str, str] | None  # its identity, and its name
+    inputs: dict[str, tuple[str, str]]  # the fingerprint and the name of its data and of each model
     seed: Any
     results: dict[str, Any] | None  # None if it is unfinished
     curves: dict[str, list[tuple[int, float]]]
@@ -84,6 +89,49 @@ def flattened(options: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def fingerprints_of_run(folder: Path, stored: dict[str, Any]) -> dict[str, str | None]:
+    """None where it is not known. A run of an earlier release has no fingerprints, and other evidence may serve."""
+    options = stored["options"]
+    found = {name: None for name in MODEL_OPTIONS if options.get(name)} | stored.get("sources", {})
+    if "data_fingerprint" in stored:
+        return found | {"data": stored["data_fingerprint"]}
+
+    identity = stored.get("data_identity")
+    if "vae" in found:
+        found["vae"] = identity  # which ends with a digest of the tokenizer
+    origin = (read_json(folder / "base_config" / "config.json") or {}).get("hub_origin")
+    if origin and origin == options.get("init_from"):
+        found["init_from"] = origin
+    if (folder / "roster.safetensors").exists():
+        return found | {"data": manifest_checksum(folder / "roster.safetensors")}
+    by_names_alone = re.fullmatch("([0-9a-f]{16})+", str(identity)) and "script_copy" not in stored
+    return found | {"data": None if by_names_alone else identity}
+
+
+def manifest_checksum(path: Path) -> str | None:
+    with suppress(SafetensorError, KeyError, TypeError), safe_open(path, "numpy") as file:
+        return file.metadata()["checksum"]
+    return None
+
+
+def history_of(folder: Path, stored: dict[str, Any]) -> str:
+    """In words, what changed while the run was training. Empty if nothing did."""
+    history = stored.get("history", [])
+    changes = []
+    for before, after in pairwise(history):
+        words = [
+            f"{name} {before.get(name, '?')} to {value}"
+            for name, value in after.items()
+            if name != "from_step" and value != before.get(name)
+        ]
+        changes.append(f"at step {after['from_step']}: {', '.join(words)}")
+    if not history:
+        changes += [f"extended from {path.name}" for path in sorted(folder.glob("finished/*"))]
+        if len(texts := sorted(path.stem for path in folder.glob("code/*.py"))) > 1:
+            changes.append(f"trained by {', '.join(texts)}")
+    return "; ".join(changes)
+
+
 def read_run(folder: Path) -> Run | None:
     """A training run, or the output of any other job."""
     results = read_json(folder / "results.json")
@@ -92,11 +140,22 @@ def read_run(folder: Path) -> Run | None:
     if not options:
         return None
     settings = flattened(options) | {name: stored[name] for name in ("script", "precision") if name in stored}
-    if code := stored.get("script_copy"):
-        settings["code"] = Path(code).stem.rpartition("-")[2]
-    data = (stored["data_identity"], settings.pop("data", "")) if "data_identity" in stored else None
+    if stored:
+        fingerprints = fingerprints_of_run(folder, stored)
+        settings["code"] = Path(stored.get("script_copy") or "").stem.rpartition("-")[2]
+        settings["history"] = history_of(folder, stored)
+    else:
+        fingerprints = {"model": None} | options.get("fingerprints", {})
+        settings["code"] = fingerprints.pop("code", "")
+        settings.setdefault("model", settings.pop("init_from", None))
+    inputs = {}
+    for name, fingerprint in fingerprints.items():
+        shown = settings.pop(name, None) or name
+        inputs[name] = (
+            (fingerprint, shown) if fingerprint else (str(folder.resolve()), f"{shown}, as it was for {folder}")
+        )
     curves = read_curves(folder / "metrics.jsonl")
-    return Run(folder, settings, flattened(stored.get("defaults", {})), data, options.get("seed"), results, curves)
+    return Run(folder, settings, flattened(stored.get("defaults", {})), inputs, options.get("seed"), results, curves)
 
 
 def find_runs(paths: list[Path]) -> list[Run]:
@@ -116,20 +175,20 @@ def find_runs(paths: list[Path]) -> list[Run]:
 
 
 def differing_settings(runs: list[Run]) -> list[dict[str, str]]:
-    """Of each run, as text. Data is known by its content, and an option that a run is too old for by its default."""
+    """Of each run, as text. An input is known by its content. A run that stored no defaults had a later run's."""
     defaults = {run.settings.get("script"): run.defaults for run in runs if run.defaults}
-    names = dict(run.data for run in reversed(runs) if run.data)
     filled = []
     for run in runs:
-        settings = defaults.get(run.settings.get("script"), {}) | run.settings
-        if run.data:
-            name = names[run.data[0]]
-            is_shared = list(names.values()).count(name) > 1
-            settings["data"] = f"{name} ({run.data[0][:4]}..{run.data[0][-4:]})" if is_shared else name
+        settings = (run.defaults or defaults.get(run.settings.get("script"), {})) | run.settings
+        for name, (fingerprint, _) in run.inputs.items():
+            names = dict(other.inputs[name] for other in reversed(runs) if name in other.inputs)
+            shown = names[fingerprint]
+            is_shared = list(names.values()).count(shown) > 1
+            settings[name] = f"{shown} ({fingerprint})" if is_shared else shown
         filled.append({name: spelt(value) for name, value in settings.items()})
     every = dict.fromkeys(name for settings in filled for name in settings)
-    differing = [name for name in every if len({settings[name] for settings in filled if name in settings}) > 1]
-    return [{name: settings.get(name, "") for name in differing} for settings in filled]
+    differing = [name for name in every if len({settings.get(name) for settings in filled}) > 1]
+    return [{name: settings.get(name, "(not set)") for name in differing} for settings in filled]
 
 
 def spelt(value: Any) -> str:
@@ -252,8 +311,6 @@ def main() -> None:
 
     if left_out := curves[MOST_PANELS:]:
         print(f"note: the picture has no room for {', '.join(left_out)}: choose with --figures")
-    if len({"code" in run.settings for run in runs if run.data}) > 1:
-        print("note: some runs did not keep their script's text, and are taken to have had the same code")
 
     rows = group(runs)
     table = as_markdown(rows, figures)

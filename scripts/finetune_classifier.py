@@ -15,14 +15,12 @@ import math
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from einops import rearrange
-from sklearn.metrics import recall_score
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torchvision.transforms import v2
@@ -31,13 +29,23 @@ import trainkit as tk
 from models.classifier import Classifier
 from trainkit import common, option
 from trainkit.tasks.backbones import Pretrained, build_classifier, keep_base, open_pretrained, own_base, untrained
-from trainkit.tasks.heads import class_weights, feature_set, fit_head, some_of_each
+from trainkit.tasks.classification import (
+    Answers,
+    class_figures,
+    images_to_score,
+    plot_answers,
+    score_answers,
+    write_predictions,
+)
+from trainkit.tasks.features import backbone_fingerprint
+from trainkit.tasks.heads import FeatureSet, class_weights, feature_sets, filling_a_batch, fit_head, some_of_each
 
 # Shares of a typical weight: Adam moves a weight by about the rate, and one model's are 15 times another's.
 HEAD_RATE = 5e-3
 BACKBONE_RATE = 2.5e-4
 BATCH_NORM_RATE = 1.5e-3  # for a backbone with batch norm, which gains little at the other
 WARM_UP = 0.1  # of the run
+GROUPS = ("head", "backbone")  # of parameters
 AUGMENTATIONS = ("crop_scale", "flip", "rand_augment", "mixup")
 
 
@@ -65,17 +73,6 @@ class Options(tk.TrainOptions):
 SMOKE = dict(data="digits", batch_size=64, epochs=2, crop_scale=0.9, flip=False)
 
 
-class Answers(NamedTuple):
-    """One value for each image."""
-
-    positions: Tensor  # in its set
-    labels: Tensor
-    predictions: Tensor
-    confidences: Tensor
-    losses: Tensor
-    in_top_5: Tensor
-
-
 def check_options(accelerator: Accelerator, options: Options) -> None:
     for name in (*AUGMENTATIONS, "backbone_lr"):
         if options.freeze and tk.was_typed(options, name) and getattr(options, name):
@@ -95,19 +92,37 @@ def find_source(options: Options) -> Pretrained:
     raise tk.UserError("give --model: a hub id such as facebook/dinov2-small, a folder, or an ImageGPT's run")
 
 
+def typical_size(parameters: list[nn.Parameter]) -> float:
+    sizes = [weight.detach().square().mean().sqrt() for weight in parameters if weight.ndim > 1]
+    return torch.stack(sizes).median().item()
+
+
 def peak_rates(options: Options, model: Classifier) -> list[float]:
-    """The head's and the backbone's."""
-
-    def typical_size(parameters: list[nn.Parameter]) -> float:
-        sizes = [weight.detach().square().mean().sqrt() for weight in parameters if weight.ndim > 1]
-        return torch.stack(sizes).median().item()
-
-    head = options.learning_rate or HEAD_RATE * typical_size(model.head_parameters())
+    """The learning rates of GROUPS."""
     has_batch_norm = any("running_mean" in name for name in model.state_dict())
-    backbone = options.backbone_lr or (BATCH_NORM_RATE if has_batch_norm else BACKBONE_RATE) * typical_size(
-        model.backbone_parameters()
-    )
-    return [head] if options.freeze else [head, backbone]
+    share = BATCH_NORM_RATE if has_batch_norm else BACKBONE_RATE
+    head = options.learning_rate or HEAD_RATE * typical_size(model.head_parameters())
+    backbone = options.backbone_lr or share * typical_size(model.backbone_parameters())
+    return [head, backbone]
+
+
+def build_optimizer(options: Options, model: Classifier) -> torch.optim.Optimizer:
+    groups = [{"name": "head", "params": model.head_parameters()}]
+    if options.freeze:
+        nn.ParameterList(model.backbone_parameters()).requires_grad_(False)
+    else:
+        groups.append({"name": "backbone", "params": model.backbone_parameters()})
+    # Some biases have no true gradient, and with the usual epsilon Adam would blow their rounding noise up.
+    return torch.optim.AdamW(groups, weight_decay=options.weight_decay, eps=1e-6, fused=True)
+
+
+def fit_head_first(run: tk.Run, options: Options, model: Classifier, train: FeatureSet, val: FeatureSet) -> None:
+    """By logistic regression on the frozen backbone's features. The peak learning rates then follow from it."""
+    fit_head(run.accelerator, model, some_of_each(train), balanced=options.balance)
+    right = model(val.features).argmax(1) == val.labels
+    run.state["head_accuracy"] = right.sum().item() / len(right)
+    run.state["rates"] = tk.on_main(run.accelerator, peak_rates, options, model)
+    tk.say(f"the head alone: accuracy {run.state['head_accuracy']:.4g}")
 
 
 def augment(options: Options, images: Tensor, targets: Tensor, side: int, step: int, first: int) -> list[Tensor]:
@@ -151,44 +166,30 @@ def classify(accelerator: Accelerator, model: Classifier, batches: Iterable[tk.B
     return Answers(*(torch.cat(column).cpu() for column in zip(*rows, strict=True)))
 
 
-def score(answers: Answers) -> dict[str, float]:
-    present = answers.labels.unique()
-    return {
-        "accuracy": (answers.predictions == answers.labels).double().mean().item(),
-        "top5_accuracy": answers.in_top_5.double().mean().item(),
-        "balanced_accuracy": float(recall_score(answers.labels, answers.predictions, labels=present, average="macro")),
-        "loss": answers.losses.double().mean().item(),
-        "examples": len(answers.labels),
-    }
-
-
-def draw(answers: Answers, images: tk.ImageSet, classes: tuple[str, ...], folder: Path) -> None:
-    positions, labels, predictions, confidences, _, _ = answers
-    tk.plot_confusion(labels, predictions, classes, folder / "confusion.png")
-    tk.plot_mistakes(images, positions, predictions, confidences, classes, folder / "mistakes.png")
-
-
 def train(accelerator: Accelerator, options: Options) -> None:
     check_options(accelerator, options)
+    options = tk.find_run(accelerator, options)
+
+    # Data
     source = find_source(options)
-    data = tk.load_images(accelerator, options, labelled=True, **source.framing)
+    data = tk.load_data(accelerator, tk.data_request(options), labelled=True, **source.framing)
     total_steps, steps_per_epoch = tk.run_length(options, max(len(data.train), options.batch_size))
+    weights = class_weights(data) if options.balance else torch.ones(len(data.classes))
+    weights = weights.to(accelerator.device)
 
-    # It stays in eval mode: small batches would spoil batch norm's statistics, and make the process count matter.
+    # Model and optimiser. The model stays in eval mode, as small batches would spoil batch norm's statistics.
     model = build_classifier(source, data.classes)
+    sources = {"init_from": backbone_fingerprint(model)} if source.weights else {}
     model.freeze_unused()
-    scored = deepcopy(model).to(accelerator.device) if options.ema else model
     model.to(accelerator.device)
-    groups = [{"params": model.head_parameters()}]
-    if options.freeze:
-        nn.ParameterList(model.backbone_parameters()).requires_grad_(False)
-    else:
-        groups.append({"params": model.backbone_parameters()})
-    # Some biases have no true gradient, and with the usual epsilon Adam would blow their rounding noise up.
-    optimizer = torch.optim.AdamW(groups, weight_decay=options.weight_decay, eps=1e-6, fused=True)
+    scored = deepcopy(model) if options.ema else model
+    optimizer = build_optimizer(options, model)
 
-    run = tk.open_run(accelerator, options, model, total_steps, steps_per_epoch, data.identity)
-    keep_base(run, source, data.identity)
+    # The run folder, and any checkpoint in it
+    run = tk.start_run(
+        accelerator, options, model, total_steps, steps_per_epoch, data, flip=options.flip, sources=sources
+    )
+    keep_base(run, source)
     run.model_to_save = scored
     net, optimizer = accelerator.prepare(model, optimizer)
     if options.ema:
@@ -196,33 +197,27 @@ def train(accelerator: Accelerator, options: Options) -> None:
     tk.compress_gradients(run, net)
     tk.resume(run, net)
 
+    # The head alone. With --freeze, features take the place of the images from here on.
     train_set: Any = data.train
     val_set: Any = data.val
-    weights = (class_weights(data) if options.balance else torch.ones(len(data.classes))).to(accelerator.device)
-    if options.freeze or run.progress.step == 0:
-        chosen = data.train if options.freeze else some_of_each(data.train)
-        train_features = feature_set(accelerator, options, model, data, chosen, split="train")
-        val_features = feature_set(accelerator, options, model, data, data.val, split="val")
     if options.freeze:
-        train_set = train_features
-        val_set = val_features
+        train_set, val_set = feature_sets(accelerator, options, model, data, data.train)
     if run.progress.step == 0:
-        fit_head(accelerator, model, some_of_each(train_features), balanced=options.balance)
+        features = (train_set, val_set)
+        if not options.freeze:
+            features = feature_sets(accelerator, options, model, data, some_of_each(data.train))
+        fit_head_first(run, options, model, *features)
         scored.load_state_dict(model.state_dict())
-        right = model(val_features.features).argmax(1) == val_features.labels
-        run.state["head_accuracy"] = right.sum().item() / len(right)
-        run.state["rates"] = tk.on_main(accelerator, peak_rates, options, model)
-        tk.say(f"the head alone: accuracy {run.state['head_accuracy']:.4g}")
-    if (copies := math.ceil(options.batch_size / len(train_set))) > 1:
-        tk.say(f"note: the batch is larger than the training set, so an image may come up to {copies} times in it")
-        train_set = train_set.subset(torch.arange(len(train_set)).repeat(copies))
+    peaks = dict(zip(GROUPS, run.state["rates"], strict=False))
+    train_set = filling_a_batch(train_set, options.batch_size)
     val_loader = accelerator.prepare(tk.eval_loader(accelerator, val_set, options.val_batch_size, options.workers))
 
+    # Training
     for step, micro_batches in tk.train_batches(run, train_set):
         progress = (step - 0.5) / total_steps
         factor = min(progress / WARM_UP, (1 + math.cos(math.pi * progress)) / 2)
-        for group, peak in zip(optimizer.param_groups, run.state["rates"], strict=True):
-            group["lr"] = factor * peak
+        for group in optimizer.param_groups:
+            group["lr"] = factor * peaks[group["name"]]
 
         for number, batch in enumerate(micro_batches, accelerator.process_index * options.grad_accum):
             inputs = batch.images
@@ -231,9 +226,8 @@ def train(accelerator: Accelerator, options: Options) -> None:
                 side = source.preprocessing.side
                 inputs, targets = augment(options, inputs, targets, side, step, first=number * len(inputs))
             with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
-                losses = F.cross_entropy(
-                    net(inputs), targets, reduction="none", label_smoothing=options.label_smoothing
-                )
+                logits = net(inputs)
+                losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=options.label_smoothing)
                 # Not cross_entropy's own weights, which would turn a common image's smoothing into a rare label.
                 loss = (losses * (targets @ weights)).mean()
                 accelerator.backward(loss)
@@ -248,45 +242,52 @@ def train(accelerator: Accelerator, options: Options) -> None:
 
         if tk.evaluation_due(run):
             answers = classify(accelerator, scored, tk.stoppable(run, val_loader))
-            tk.log_evaluation(run, score(answers))
+            tk.log_evaluation(run, score_answers(answers))
             tk.keep_best(run, "accuracy", higher_is_better=True)
-            run.state["classes"] = tk.class_figures(answers.labels, answers.predictions, data.classes)
+            run.state["classes"] = class_figures(answers.labels, answers.predictions, data.classes)
             if step == total_steps:
-                draw(answers, data.val, data.classes, run.folder / "pictures")
-        tk.end_step(run, lr=optimizer.param_groups[-1]["lr"], epoch=step / steps_per_epoch)  # logs, saves and stops
+                plot_answers(answers, data.val, data.classes, run.folder / "pictures")
+        lr = factor * peaks["head" if options.freeze else "backbone"]
+        tk.end_step(run, lr=lr, epoch=step / steps_per_epoch)  # logs, saves and stops, each when it is due
 
     tk.finish_run(run, head_accuracy=run.state["head_accuracy"], classes=run.state["classes"])
 
 
 def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     outputs = ("results.json", "confusion.png", "mistakes.png")
-    saved, folder = tk.evaluation_folders(accelerator, options, options.predict or options.data, outputs)
+    saved, folder, options, request = tk.start_evaluation(
+        accelerator, options, options.predict or options.data, outputs
+    )
     source = open_pretrained(str(saved), options.image_size)
     model = build_classifier(source).to(accelerator.device)
+    fingerprints = {"model": tk.model_fingerprint(model)}
     if options.predict:
         images = tk.load_unlabelled(options.predict, white=options.white_level, **source.framing)
     else:
-        data = tk.load_images(accelerator, options, training=False, **source.framing)
-        images = tk.images_to_score(data, source.classes, getattr(source.config, "trained_on", ""))
-    images = tk.readable(accelerator, options, images)
+        data = tk.load_data(accelerator, request, training=False, **source.framing)
+        images = images_to_score(data, source.classes)
+        fingerprints["data"] = data.fingerprint
+    images = tk.drop_unreadable(accelerator, options, images)
     loader = accelerator.prepare(tk.eval_loader(accelerator, images, options.val_batch_size, options.workers))
 
     answers = classify(accelerator, model, loader)
     if options.predict:
-        path = folder / "predictions.csv"
-        tk.write_predictions(path, images, source.classes, answers.predictions, answers.confidences)
-        accelerator.end_training()
+        write_predictions(folder / "predictions.csv", images, source.classes, answers.predictions, answers.confidences)
+        results: dict[str, Any] = {"examples": len(answers.labels)}
     else:
-        draw(answers, images, source.classes, folder)
-        classes = tk.class_figures(answers.labels, answers.predictions, source.classes)
-        tk.write_results(accelerator, folder, score(answers) | {"classes": classes})
+        plot_answers(answers, images, source.classes, folder)
+        results = {
+            **score_answers(answers),
+            "classes": class_figures(answers.labels, answers.predictions, source.classes),
+        }
+    tk.finish_job(accelerator, options, folder, results | images.bad.counts(), **fingerprints)
 
 
 def main() -> None:
     options = tk.parse_options(Options, SMOKE)
     training = not (options.eval_only or options.predict)
     accelerator = Accelerator(**tk.accelerator_settings(options, training=training))
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
     if training:
         train(accelerator, options)
     else:

@@ -24,6 +24,8 @@ import trainkit as tk
 from models.pixels import to_pixels
 from models.triplane.direct import Planes, PlanesConfig
 from trainkit import common, option
+from trainkit.tasks.posed import refuse_reading_flags
+from trainkit.tasks.triplane.health import avoid_old_mps
 from trainkit.tasks.triplane.rays import Rays, find_stage, rays_of, read_capture, warn_if_missing_the_box
 from trainkit.tasks.triplane.showing import depth_pixels, draw_orbit, draw_views, scene_of, score_views
 from trainkit.tasks.triplane.transforms import View
@@ -68,9 +70,7 @@ def read_options() -> Options:
             raise tk.UserError(f"{tk.flag(name)} takes three numbers: X Y Z")
     if options.up and not any(options.up):
         raise tk.UserError("--up 0 0 0 is no direction")
-    for name in tk.READING_FLAGS:
-        if getattr(options, name) is not None:
-            raise tk.UserError(f"{tk.flag(name)} does not apply to views, which their own files list: leave it out")
+    refuse_reading_flags(options)
     return options
 
 
@@ -89,11 +89,13 @@ def render(accelerator: Accelerator, net: nn.Module, batches: Iterable[Rays], vi
 
 
 def main() -> None:
+    # Set-up
     options = read_options()
-    tk.avoid_old_mps(options)
+    avoid_old_mps(options)
     accelerator = Accelerator(**tk.accelerator_settings(options))
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
 
+    # The views, the model and the rays
     capture = read_capture(options, options.image_size)
     stage = find_stage(capture.fitted, options.centre, options.up, options.box_size, options.scene)
     config = PlanesConfig(**asdict(stage), resolution=options.resolution, samples=options.samples)
@@ -111,6 +113,7 @@ def main() -> None:
     val_loader = tk.eval_loader(accelerator, val, options.val_batch_size)
     total_steps, steps_per_epoch = tk.run_length(options, len(train))
 
+    # Optimiser
     groups = [
         {"params": [*model.density_planes.parameters(), *model.colour_planes.parameters()], "scale": 1.0},
         {"params": list(model.decoder.parameters()), "scale": DECODER_RATE},
@@ -118,12 +121,14 @@ def main() -> None:
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-10, fused=True)
 
-    run = tk.open_run(accelerator, options, model, total_steps, steps_per_epoch, capture.identity)
+    # The run folder, and any checkpoint in it
+    run = tk.start_run(accelerator, options, model, total_steps, steps_per_epoch, capture.identity)
     run.unit = "rays"
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
     tk.compress_gradients(run, net)
     tk.resume(run, net)
 
+    # Training
     for step, micro_batches in tk.train_batches(run, train):
         cosine = (1 + math.cos(math.pi * (step - 1) / total_steps)) / 2
         lr = options.learning_rate * min(step / 10, cosine)

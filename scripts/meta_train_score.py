@@ -23,12 +23,13 @@ from tqdm import tqdm
 
 import trainkit as tk
 from models.meta import MetaConfig
-from trainkit import common, health, option
-from trainkit.tasks.meta.classes import Pool, counts_that_fit, load_pool, overrules_folder, split_classes
+from trainkit import common, option
+from trainkit.tasks.meta.classes import Pool, counts_that_fit, overrules_folder, read_pool, split_classes
 from trainkit.tasks.meta.config import AS_OPTIONS, IGNORED, Recipe, overridden, read_config, typed
 from trainkit.tasks.meta.episodes import Stream, draw_episodes
 from trainkit.tasks.meta.pictures import plot_episode
 from trainkit.tasks.meta.runs import SavedRun, build_learner, read_run
+from trainkit.tasks.presets import find_preset
 
 CHANGEABLE = ("tasks", "train_shots", "test_shots", "meta_train_classes", "meta_test_classes")
 UNTRAINED = dict(model="ClassIncrementalModel", dataset="digits", x_c=1, x_h=16, x_w=16, tasks=3, eval_iters=2)
@@ -60,7 +61,7 @@ def scoring_config(options: Options, saved: dict[str, Any]) -> dict[str, Any]:
     for name, family, key in [(options.model_config, "model", "model"), (options.data_config, "data", "dataset")]:
         if not name:
             continue
-        theirs = read_config(tk.find_preset(name, f"meta/{family}")).get(key)
+        theirs = read_config(find_preset(name, f"meta/{family}")).get(key)
         if theirs != saved.get(key):
             raise tk.UserError(f"{name} has {key} {theirs}, and the run has {saved.get(key)}: -l alone is enough")
     config = overridden(saved, options.override)
@@ -85,14 +86,17 @@ def check_split_is_known(recipe: Recipe, identity: str) -> None:
 def choose_classes(options: Options, saved: SavedRun, recipe: Recipe, pool: Pool, tasks: int) -> dict[str, list[str]]:
     """The classes of each side to score. Those of other data are all meta-test classes."""
     known = set(map(str, [*recipe.meta_train_classes, *recipe.meta_test_classes]))
-    is_other = bool(saved.data_identity) and saved.data_identity != pool.identity
+    if saved.data_fingerprint:
+        is_other = saved.data_fingerprint != pool.data.fingerprint
+    else:
+        is_other = saved.data_identity not in ("", pool.identity)
     has_lists = options.meta_train_classes or options.meta_test_classes or "_classes" in options.override
     if options.new_classes or (is_other and not has_lists and not known <= pool.members.keys()):
         if shared := sorted(pool.members.keys() & set(map(str, recipe.meta_train_classes))):
-            tk.say_once(f"warning: {len(shared)} classes have the name of a meta-train class, such as {shared[0]!r}")
+            tk.say(f"warning: {len(shared)} classes have the name of a meta-train class, such as {shared[0]!r}")
         return {"test": sorted(pool.members)}
     if is_other and not has_lists:
-        tk.say_once(
+        tk.say(
             "warning: --data differs from the run's, and has its classes' names: if they are others, add --new-classes"
         )
     if not saved.options and recipe.dataset == "omniglot" and not has_lists and not pool.reserved:
@@ -151,18 +155,16 @@ def say_scores(results: dict[str, Any], sides: list[str]) -> None:
     rows = []
     for title, endings in keys.items():
         rows.append({"classes": title} | {name: cell(*(results[name + end] for end in endings)) for name in names})
-    health.say_table(rows)
+    tk.say_table(rows)
 
 
-def write_scores(accelerator: Accelerator, folder: Path, results: dict[str, Any], settings: dict[str, Any]) -> None:
-    """Under the original's name, which the next score replaces, and under scores/, where each setting has its own."""
-    if accelerator.is_main_process:
-        means = {key: results[key] for key in ("loss/train", "acc/train") if key in results}
-        with tk.replacing(folder / "meta_train_scores.pt") as draft, draft.open("wb") as file:
-            torch.save(means, file)
-        name = "{tasks}-tasks-{train_shots}-shots-{examples}-episodes".format(**settings)
-        tk.write_json(folder / "scores" / f"{name}-{tk.digest(settings, list(results))[:8]}.json", results | settings)
-    tk.write_results(accelerator, folder, results | settings, "meta_train_scores.json")
+def keep_scores(folder: Path, results: dict[str, Any], settings: dict[str, Any]) -> None:
+    """In the original's file, which the next score replaces, and under scores/, where each setting has its own."""
+    means = {key: results[key] for key in ("loss/train", "acc/train") if key in results}
+    with tk.replacing(folder / "meta_train_scores.pt") as draft, draft.open("wb") as file:
+        torch.save(means, file)
+    name = "{tasks}-tasks-{train_shots}-shots-{examples}-episodes".format(**settings)
+    tk.write_json(folder / "scores" / f"{name}-{tk.digest(settings, list(results))[:8]}.json", results | settings)
 
 
 def plot_by_task(results: dict[str, Any], path: Path) -> None:
@@ -172,9 +174,10 @@ def plot_by_task(results: dict[str, Any], path: Path) -> None:
 
 
 def main() -> None:
+    # Set-up, and the run
     options = tk.parse_options(Options, dict(episodes=64, meta_test=True))
     accelerator = Accelerator(**tk.accelerator_settings(options))
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
     folder = tk.output_folder(accelerator, options)
     if options.smoke and not any(folder.glob("*")):
         tk.say("note: --smoke without a run scores an untrained prototypical network")
@@ -184,6 +187,7 @@ def main() -> None:
     else:
         raise tk.UserError("give -l: the folder of the run to score")
 
+    # The learner
     merged = scoring_config(options, saved.config)
     config = typed(MetaConfig, merged)
     recipe = typed(Recipe, merged)
@@ -192,15 +196,16 @@ def main() -> None:
     batch_size = options.batch_size or recipe.eval_batch_size
     bite = math.ceil(batch_size / (options.grad_accum or recipe.num_bites))
 
+    # The classes
     pool = None
     split: dict[str, list[str]] = {"train": [], "test": []}
     if config.input_type == "image":
         if options.data and not tk.was_typed(options, "data") and overrules_folder(merged, options.data):
             options.data = ""  # it was only what lay in --dataset-dir
         options.data = options.data or saved.options.get("data", recipe.dataset)
-        tk.read_as_before(options, saved.options)
+        options = tk.with_preset(options, tk.as_read_before(options, saved.options))
         options.dataset_dir = options.dataset_dir or saved.options.get("dataset_dir")
-        pool = load_pool(accelerator, options, config, recipe.dataset)
+        pool = read_pool(accelerator, tk.data_request(options), config, recipe.dataset)
         split = choose_classes(options, saved, recipe, pool, config.tasks)
     is_own_data = "train" in split
     sides = list(split) if options.meta_test or not is_own_data else ["train"]
@@ -209,7 +214,7 @@ def main() -> None:
         if fault:
             raise tk.UserError(f"{fault}: use {' '.join(f'{tk.flag(name)} {count}' for name, count in counts.items())}")
 
-    # The meta-train seed is not the trainer's, so that the episodes are fresh.
+    # Scoring. The meta-train seed is not the trainer's, so that the episodes are fresh.
     seeds = {"train": tk.derive_seed(options.seed, "scoring"), "test": options.seed}
     results: dict[str, Any] = {}
     for side in sides:
@@ -219,16 +224,20 @@ def main() -> None:
     results |= gaps(results)
     say_scores(results, sides)
 
+    # Results
     settings = {name: getattr(config, name) for name in CHANGEABLE[:3]}
     settings |= {"examples": episodes, "steps": saved.step, "seed": options.seed, "split": tk.digest(split)}
     if pool and not is_own_data:  # the run's own scores stay
-        folder = folder / "evaluations" / f"{tk.as_word(options.data)}-{tk.digest(settings, pool.identity)[:8]}"
+        folder = folder / "evaluations" / f"{tk.as_word(options.data)}-{tk.digest(settings, pool.data.fingerprint)[:8]}"
     plot_by_task(results, folder / "meta_train_scores.png")
     plot_episode(net, stream, folder / "episode.png")
     if is_own_data:
-        write_scores(accelerator, folder, results, settings)
-    else:
-        tk.write_results(accelerator, folder, results | settings)
+        tk.on_main(accelerator, keep_scores, folder, results, settings)
+    fingerprints = {"model": tk.model_fingerprint(net), "data": pool.data.fingerprint if pool else "sine"}
+    if pool:
+        results |= (pool.data.train.bad | pool.data.val.bad).counts()
+    name = "meta_train_scores.json" if is_own_data else "results.json"
+    tk.finish_job(accelerator, options, folder, results | settings, name, **fingerprints)
 
 
 if __name__ == "__main__":

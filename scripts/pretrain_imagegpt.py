@@ -27,6 +27,7 @@ from models.imagegpt import ImageGPT, ImageGPTConfig
 from models.muon import MuonAdamW, held_then_linear
 from trainkit import common, option
 from trainkit.tasks.imagegpt import fit_palette, load_imagegpt, read_palette, save_imagegpt
+from trainkit.tasks.presets import as_options, find_preset, read_yaml
 
 SHAPE = ("image_size", "n_clusters", "hidden_size", "n_layers", "n_heads")
 DROPOUTS = ("embed_pdrop", "attn_pdrop", "resid_pdrop", "mlp_pdrop")
@@ -67,19 +68,38 @@ MUON = dict(warmup_steps=0)
 MUON_ADAMW_RATE = 0.01  # of the embeddings, norms and head at width 64. It falls as the root of the width
 
 
-def read_options() -> Options:
-    """A flag beats --config, which beats the shape of --init-from, or of the run that resumes from it."""
+def read_options() -> tuple[Options, dict[str, Any]]:
+    """The options, and those of them that --config sets. A flag beats that."""
     options = tk.parse_options(Options, SMOKE)
     preset = {}
     if options.config:
-        path = tk.find_preset(options.config, "imagegpt")
-        values = tk.read_yaml(path)
+        path = find_preset(options.config, "imagegpt")
+        values = read_yaml(path)
         values.pop("name", None)  # the original's files have one
-        preset = tk.as_options(Options, values, path)
+        preset = as_options(Options, values, path)
         options = tk.with_preset(options, preset)
+    if options.device not in (None, "cpu"):
+        raise tk.UserError(f"--device {options.device}: choose GPUs with accelerate launch --gpu_ids {options.device}")
+    options.cpu |= options.device == "cpu"
+    return options, preset
+
+
+def with_muon_defaults(options: Options, preset: dict[str, Any]) -> Options:
+    """A named preset's learning rate and warm-up are AdamW's, so only those of a user's own file count."""
+    from_file = preset if options.config and Path(options.config).expanduser().is_file() else {}
+    tuned = MUON | dict(learning_rate=MUON_ADAMW_RATE * (64 / options.hidden_size) ** 0.5)
+    return tk.with_preset(options, {name: from_file.get(name, value) for name, value in tuned.items()})
+
+
+def complete_options(accelerator: Accelerator, options: Options, preset: dict[str, Any]) -> Options:
+    """With the run to resume, the shape of --init-from, and Muon's defaults, which follow from that shape."""
+    derived = [name for name in SHAPE if options.init_from and name not in preset]
+    if options.optimizer == "muon":
+        options = with_muon_defaults(options, preset)
+        derived += ["learning_rate"] if "hidden_size" in derived else []
+    options = tk.find_run(accelerator, options, derived)
     if options.init_from:
-        derived = [name for name in SHAPE if name not in preset]
-        source = tk.resumed_config(options, ImageGPTConfig, derived) or load_imagegpt(options.init_from).config
+        source = tk.resumed_config(options, ImageGPTConfig) or load_imagegpt(options.init_from).config
         shape = {name: getattr(source, name) for name in SHAPE}
         options = tk.with_preset(options, shape | preset)
         for name, theirs in shape.items():
@@ -88,19 +108,14 @@ def read_options() -> Options:
                 raise tk.UserError(f"--init-from has {name} {theirs}, and this run asks for {ours}: leave that out")
         if options.clusters:
             raise tk.UserError("--init-from brings the palette that its weights were trained with: drop --clusters")
-    if options.optimizer == "muon":  # a named preset's rate and warm-up are AdamW's
-        from_file = preset if options.config and Path(options.config).expanduser().is_file() else {}
-        tuned = MUON | dict(learning_rate=MUON_ADAMW_RATE * (64 / options.hidden_size) ** 0.5)
-        options = tk.with_preset(options, {name: from_file.get(name, value) for name, value in tuned.items()})
+    if options.optimizer == "muon":
+        options = with_muon_defaults(options, preset)
     elif tk.was_typed(options, "muon_lr"):
         raise tk.UserError("--muon-lr needs --optimizer muon")
     if options.hidden_size % options.n_heads:
         raise tk.UserError(f"--n-heads {options.n_heads} does not divide --hidden-size {options.hidden_size}")
     if len(options.betas) != 2:
         raise tk.UserError(f"--betas takes two numbers, not {len(options.betas)}")
-    if options.device not in (None, "cpu"):
-        raise tk.UserError(f"--device {options.device}: choose GPUs with accelerate launch --gpu_ids {options.device}")
-    options.cpu |= options.device == "cpu"
     return options
 
 
@@ -122,19 +137,19 @@ def build_model(accelerator: Accelerator, options: Options, images: tk.ImageSet)
 
 def build_optimizer(options: Options, model: ImageGPT) -> torch.optim.Optimizer:
     linear = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in model.parameters() if p in linear], "weight_decay": options.weight_decay},
-        {"params": [p for p in model.parameters() if p not in linear], "weight_decay": 0.0},
-    ]
+    decayed: dict[str, Any] = {
+        "params": [p for p in model.parameters() if p in linear],
+        "weight_decay": options.weight_decay,
+    }
+    undecayed = {"params": [p for p in model.parameters() if p not in linear], "weight_decay": 0.0}
     betas = options.betas[0], options.betas[1]
     if options.optimizer == "adamw":
-        return torch.optim.AdamW(groups, betas=betas, fused=True)
+        return torch.optim.AdamW([decayed, undecayed], betas=betas, fused=True)
     if options.init_from and not tk.was_typed(options, "muon_lr"):
         tk.say(f"warning: --muon-lr {options.muon_lr} is for training from nothing: to fine-tune, lower it too")
-    *matrices, head = groups[0]["params"]
-    groups[0]["params"] = [head]
-    groups.append({"params": matrices, "weight_decay": options.weight_decay, "orthogonal": True})
-    return MuonAdamW(groups, betas)
+    head = decayed | {"params": [model.lm_head.weight]}
+    matrices = decayed | {"params": [p for p in model.h.parameters() if p in linear], "orthogonal": True}
+    return MuonAdamW([head, undecayed, matrices], betas)
 
 
 def learning_rate(options: Options, step: int, total_steps: int) -> float:
@@ -176,21 +191,33 @@ def draw_samples(accelerator: Accelerator, options: Options, model: ImageGPT) ->
 
 
 def main() -> None:
-    options = read_options()
+    # Set-up
+    options, preset = read_options()
     accelerator = Accelerator(**tk.accelerator_settings(options))
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
+    options = complete_options(accelerator, options, preset)
 
+    # Data
     side = options.image_size
-    data = tk.load_images(accelerator, options, side, resample=Resampling.BILINEAR)  # as transformers resizes
+    data = tk.load_data(
+        accelerator, tk.data_request(options), side, resample=Resampling.BILINEAR
+    )  # as transformers resizes
     val_loader = tk.eval_loader(accelerator, data.val, options.batch_size // options.grad_accum, options.workers)
     total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
     tk.check_warm_up("--warmup-steps", options.warmup_steps, total_steps)
 
+    # Model and optimiser
     model = build_model(accelerator, options, data.train)
     model.recompute = options.activation_checkpointing
     optimizer = build_optimizer(options, model)
 
-    run = tk.open_run(accelerator, options, model, total_steps, steps_per_epoch, data.identity)
+    # The run folder, and any checkpoint in it
+    sources = {}
+    if options.clusters and tk.needs_first_weights(accelerator, options):
+        sources["clusters"] = tk.digest(model.palette.tolist())
+    run = tk.start_run(
+        accelerator, options, model, total_steps, steps_per_epoch, data, flip=options.flip, sources=sources
+    )
     run.save_model = save_imagegpt
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
     tk.compress_gradients(run, net)
@@ -202,6 +229,7 @@ def main() -> None:
         parts = data.train.pixels.permute(0, 3, 1, 2).split(1024)
         stored = torch.cat([model.tokenise(part).short() for part in parts])
 
+    # Training
     for step, micro_batches in tk.train_batches(run, data.train):
         lr = learning_rate(options, step, total_steps)
         for group in optimizer.param_groups:

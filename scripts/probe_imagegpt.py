@@ -53,9 +53,10 @@ def extract(
 
 
 def main() -> None:
+    # Set-up, and the model
     options = tk.parse_options(Options, dict(data="digits"))
     accelerator = Accelerator(**tk.accelerator_settings(options))
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
     model = model_to_use(options.model, options.smoke)
     if options.untrained:
         model = ImageGPT(model.config, model.palette).eval()
@@ -64,17 +65,20 @@ def main() -> None:
     if options.image_size not in (None, side):
         raise tk.UserError(f"--image-size is {options.image_size}, and the model reads {side}x{side}: leave it out")
 
-    data = tk.load_images(accelerator, options, side, labelled=True, resample=Resampling.BILINEAR)
-    test_images = tk.readable(accelerator, options, data.val)
+    # Data
+    options = tk.with_preset(options, {"white_level": tk.read_record(options.model).white_level})
+    data = tk.load_data(accelerator, tk.data_request(options), side, labelled=True, resample=Resampling.BILINEAR)
+    test_images = tk.drop_unreadable(accelerator, options, data.val)
     train_images = data.train
     if options.train_images:
         order = torch.randperm(len(data.train), generator=tk.generator(options.seed, "probe"))
         train_images = data.train.subset(order[: options.train_images])
-    train_images = tk.readable(accelerator, options, train_images)
+    train_images = tk.drop_unreadable(accelerator, options, train_images)
     fitted, held = tk.hold_out(train_images.labels.cpu())
     if not len(held) or len(train_images.labels.unique()) < 2:
         raise tk.UserError("the probe needs two classes, and two training images of one class: give it more")
-    folder = tk.claim_output(accelerator, options, ("probe.png", "results.json"), tk.weights_digest(model))
+    fingerprints = {"model": tk.model_fingerprint(model), "data": data.fingerprint}
+    folder = tk.claim_output(accelerator, options, ("probe.png", "results.json"), tk.digest(fingerprints))
 
     # Each process keeps and fits its own share of the layers, which divides both the memory and the time.
     layers = list(range(accelerator.process_index, model.config.n_layers + 1, accelerator.num_processes))
@@ -89,11 +93,14 @@ def main() -> None:
         tested = probe.score(test[:, place].double().numpy(), test_labels.numpy())
         scores.append((layer, held_out, tested))
 
+    # Results
     _, held_outs, tests = zip(*sorted(gather_object(scores)), strict=True)
     best = held_outs.index(max(held_outs))
     tk.plot_lines({"held out": held_outs, "test": tests}, "layer", "accuracy", folder / "probe.png")
     results = {"accuracy": tests[best], "best_layer": best, "examples": len(test)}
-    tk.write_results(accelerator, folder, results | {"held_out_by_layer": held_outs, "test_by_layer": tests})
+    results |= {"held_out_by_layer": held_outs, "test_by_layer": tests}
+    results |= (train_images.bad | test_images.bad).counts()
+    tk.finish_job(accelerator, options, folder, results, **fingerprints)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ import trainkit as tk
 from models.triplane.direct import Planes, PlanesConfig
 from models.triplane.model import Triplane
 from trainkit import option
-from trainkit.tasks.triplane.showing import orbit_pixels, save_mesh, scene_of
+from trainkit.tasks.triplane.showing import orbit_pixels, save_gif, save_mesh, scene_of
 
 
 @dataclass
@@ -47,16 +47,19 @@ def load(options: Options) -> Planes | Triplane:
 
 @torch.no_grad()
 def main() -> None:
+    # Set-up, and the model
     options = tk.parse_options(Options, SMOKE)
     if options.mesh not in (None, "ply", "glb"):
         raise tk.UserError(f"--mesh takes ply or glb, not {options.mesh}; --output-dir says where it goes")
     accelerator = Accelerator(**tk.accelerator_settings(options))
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
     model = load(options).to(accelerator.device)
     scene = scene_of(model, None if options.orbit is None else options.orbit == "turn")
     mesh = [f"mesh.{options.mesh}"] if options.mesh else []
-    folder = tk.claim_output(accelerator, options, ("orbit.gif", "results.json", *mesh), tk.weights_digest(model))
+    fingerprint = tk.model_fingerprint(model)
+    folder = tk.claim_output(accelerator, options, ("orbit.gif", "results.json", *mesh), fingerprint)
 
+    # The orbit
     side = options.image_size
     loader = accelerator.prepare(tk.index_loader(accelerator, options.frames, accelerator.num_processes))
     rows = []
@@ -66,13 +69,14 @@ def main() -> None:
         row = [each[None].float().contiguous() for each in picture[:3]]
         rows.append([each.cpu() for each in accelerator.gather_for_metrics(row)])
     colour, depth, opacity = map(torch.cat, zip(*rows, strict=True))
-    tk.on_main(accelerator, tk.save_gif, orbit_pixels(colour, depth, opacity, side), folder / "orbit.gif")
+    tk.on_main(accelerator, save_gif, orbit_pixels(colour, depth, opacity, side), folder / "orbit.gif")
 
+    # The mesh
     results = {"frames": options.frames}
     for name in mesh:
         path = Path(folder, name)
         results |= tk.on_main(accelerator, save_mesh, scene, options.mesh_resolution, accelerator.device, path)
-    tk.write_results(accelerator, folder, results)
+    tk.finish_job(accelerator, options, folder, results, model=fingerprint)
 
 
 if __name__ == "__main__":

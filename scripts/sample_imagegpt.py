@@ -22,6 +22,7 @@ import trainkit as tk
 from models.imagegpt import ImageGPT
 from trainkit import option
 from trainkit.tasks.imagegpt import model_to_use
+from trainkit.tasks.samples import UNFINISHED, add_samples, finish_samples, resume_samples
 
 GRID_ROWS = 16
 
@@ -43,7 +44,7 @@ def read_originals(options: Options, model: ImageGPT) -> tuple[Tensor, list[str]
     device = model.palette.device
     if not options.complete:
         return torch.zeros(1, side * side, dtype=torch.long, device=device), [""]
-    files = tk.load_unlabelled(options.complete, side, Resampling.BILINEAR)
+    files = tk.load_unlabelled(options.complete, side, Resampling.BILINEAR, tk.read_record(options.model).white_level)
     images = files.take(torch.arange(len(files)), torch.zeros(len(files), 2)).images
     endings = [f"-{Path(str(files.items[row])).stem[:50]}" for row in files.rows]
     return model.tokenise(images.to(device)), endings
@@ -58,26 +59,29 @@ def beside_originals(originals: Tensor, rows_shown: int, completions: Tensor) ->
 
 
 def main() -> None:
+    # Set-up, and the model
     options = tk.parse_options(Options, dict(samples=16))
     accelerator = Accelerator(**tk.accelerator_settings(options))
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
     model = model_to_use(options.model, options.smoke).to(accelerator.device)
     if options.model and not model.lm_head.weight.any():
         raise tk.UserError(f"{options.model} cannot draw: first train its head, with pretrain_imagegpt.py --init-from")
     side = model.config.image_size
     each = options.samples
 
+    # What to complete
     originals, endings = read_originals(options, model)
     rows_shown = round(options.keep * side) if options.complete else 0
     if rows_shown == side:
         raise tk.UserError(f"--keep {options.keep} leaves none of the {side} rows to complete: lower it")
     prefixes = originals[:, : rows_shown * side]
-    inputs = tk.digest(tk.weights_digest(model), prefixes.tolist(), endings)
-    folder = tk.claim_output(accelerator, options, ("samples", "grid.png", "results.json", tk.UNFINISHED), inputs)
+    inputs = tk.digest(tk.model_fingerprint(model), prefixes.tolist(), endings)
+    folder = tk.claim_output(accelerator, options, ("samples", "grid.png", "results.json", UNFINISHED), inputs)
 
+    # Sampling
     count = len(originals) * each
     columns = each if options.complete else 8
-    drawn = tk.resume_samples(accelerator, folder, count, side, kept=GRID_ROWS * columns)
+    drawn = resume_samples(accelerator, folder, count, side, kept=GRID_ROWS * columns)
     loader = accelerator.prepare(tk.index_loader(accelerator, count, options.batch_size, first=drawn.done))
     for indices in tqdm(loader, unit="batch", leave=False, disable=not accelerator.is_main_process or None):
         noise = tk.sample_noise(options.seed, indices.tolist(), side * side).to(accelerator.device)
@@ -86,14 +90,15 @@ def main() -> None:
         indices, images = accelerator.gather_for_metrics((indices, model.paint(tokens)))
         for index, image in zip(indices.tolist(), images.cpu(), strict=True):
             tk.save_image(image, folder / "samples" / f"{index:06}{endings[index // each]}.png")
-        tk.add_samples(drawn, images)
+        add_samples(drawn, images)
 
-    grid = tk.finish_samples(drawn, GRID_ROWS * columns)
+    # The grid
+    grid = finish_samples(drawn, GRID_ROWS * columns)
     if options.complete:
         grid = beside_originals(model.paint(originals[:GRID_ROWS]).cpu(), rows_shown, grid)
         columns += 2
     tk.save_grid(grid, folder / "grid.png", columns)
-    tk.write_results(accelerator, folder, {"examples": count})
+    tk.finish_job(accelerator, options, folder, {"examples": count}, model=inputs)
 
 
 if __name__ == "__main__":

@@ -25,10 +25,11 @@ from models.var import VAR, VARConfig
 from models.var_sampling import Sampling, kept_tokens, sample
 from models.vqvae import VQVAE
 from trainkit import option
+from trainkit.tasks.samples import UNFINISHED, add_samples, finish_samples, resume_samples
 from trainkit.tasks.var import SMOKE_TOKENIZER, find_tokenizer, is_training_checkpoint, load_var
 
 GRID_IMAGES = 100
-OUTPUTS = ("samples", "samples.npz", "grid.png", "results.json", tk.UNFINISHED)
+OUTPUTS = ("samples", "samples.npz", "grid.png", "results.json", UNFINISHED)
 
 
 @dataclass
@@ -151,7 +152,7 @@ def read_originals(options: Options, vae: VQVAE, device: torch.device) -> tuple[
         return None, [""]
     scales = vae.config.patch_nums
     kept = kept_tokens(part_to_keep(options, scales[-1]), scales).to(device)
-    files = tk.load_unlabelled(options.inpaint, vae.config.image_size)
+    files = tk.load_unlabelled(options.inpaint, vae.config.image_size, white=tk.read_record(options.model).white_level)
     batches = (files.take(some, torch.zeros(len(some), 2)) for some in torch.arange(len(files)).split(16))
     tokens = torch.cat([vae.encode(batch.images.to(device)).tokens for batch in batches])
     endings = [f"-{Path(str(files.items[row])).stem[:50]}" for row in files.rows]
@@ -172,7 +173,7 @@ def draw(
 
     batch_size = options.batch_size or 32 * accelerator.num_processes
     npz = folder / "samples.npz" if "npz" in options.save else None
-    drawn = tk.resume_samples(accelerator, folder, count, vae.config.image_size, kept=count if npz else GRID_IMAGES)
+    drawn = resume_samples(accelerator, folder, count, vae.config.image_size, kept=count if npz else GRID_IMAGES)
     loader = accelerator.prepare(tk.index_loader(accelerator, count, batch_size, first=drawn.done))
     for indices in tqdm(loader, unit="batch", leave=False, disable=not accelerator.is_main_process or None):
         streams = [tk.generator(options.seed, "sample", index) for index in indices.tolist()]
@@ -185,24 +186,28 @@ def draw(
             for index, image in zip(indices.tolist(), images.cpu(), strict=True):
                 name = f"{index:06}{plan.endings[index // each]}.png"
                 tk.save_image(image, folder / "samples" / tk.folder_name(class_of(index)) / name)
-        tk.add_samples(drawn, images)
+        add_samples(drawn, images)
 
-    shown = tk.finish_samples(drawn, GRID_IMAGES, npz)
+    shown = finish_samples(drawn, GRID_IMAGES, npz)
     captions = [[class_of(index) + plan.endings[index // each].replace("-", ": ", 1)] for index in range(len(shown))]
     tk.plot_captioned(shown, captions, folder / "grid.png", len(cycle) if 4 <= len(cycle) <= 16 else 10)
 
 
 def main() -> None:
+    # Set-up, and the models
     options = read_options()
     accelerator = Accelerator(**tk.accelerator_settings(options))
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
     model, vae = load_models(options)
     model.to(accelerator.device)
     vae.to(accelerator.device)
     plan = Plan(*choose_classes(options, model), *read_originals(options, vae, accelerator.device))
-    inputs = tk.digest(tk.weights_digest(model, vae), None if plan.given is None else plan.given.tolist(), plan.endings)
+    inputs = tk.digest(
+        tk.model_fingerprint(model, vae), None if plan.given is None else plan.given.tolist(), plan.endings
+    )
     results = {"examples": options.samples * len(plan.endings)}
 
+    # Sampling
     if len(options.cfg) == 1:
         folder = tk.claim_output(accelerator, options, OUTPUTS, inputs)
         draw(accelerator, options, model, vae, plan, options.cfg[0], folder)
@@ -213,11 +218,10 @@ def main() -> None:
             done = folder / name / "results.json"
             if not tk.on_main(accelerator, done.exists):
                 draw(accelerator, options, model, vae, plan, guidance, folder / name)
-                tk.on_main(
-                    accelerator, tk.write_json, done, results | {"settings": asdict(options) | {"cfg": guidance}}
-                )
+                settings = asdict(options) | {"cfg": guidance, "fingerprints": {"model": inputs}}
+                tk.on_main(accelerator, tk.write_json, done, results | {"settings": settings})
             tk.say(f"guidance {guidance:g}: {folder / name}")
-    tk.write_results(accelerator, folder, results)
+    tk.finish_job(accelerator, options, folder, results, model=inputs)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ import trainkit as tk
 from models.distances import NEIGHBOURS, compare, nearest
 from trainkit import option
 from trainkit.tasks.features import extract_features
-from trainkit.tasks.scoring import NpzImages, feature_network, read_samples, stored_gaussian
+from trainkit.tasks.scoring import NpzImages, feature_network, read_samples, samples_fingerprint, stored_gaussian
 
 PUBLISHED_SAMPLES = 50_000
 SAMPLES_SHOWN = 12
@@ -52,17 +52,19 @@ def some_of(images: tk.ImageSet, count: int | None) -> tk.ImageSet:
 
 
 def real_images(accelerator: Accelerator, options: Options, side: int) -> tuple[tk.ImageSet, Any, Any]:
-    """The reference, the held-out images, and what identifies the data."""
+    """The reference, the held-out images, and the data's fingerprint with whatever else expires a cache."""
     if options.baseline and (options.reference == "eval" or options.data.endswith(".npz")):
         raise tk.UserError("--baseline needs held-out images beside the reference: give --data with its training split")
     if options.data.endswith(".npz"):
         images = read_samples(options.data, side)
-        return images, None, vars(images.items)["checksum"]
-    data = tk.load_images(accelerator, options, side, training=False, resample=Resampling[options.resample.upper()])
+        return images, None, [samples_fingerprint(images)]
+    data = tk.load_data(
+        accelerator, tk.data_request(options), side, training=False, resample=Resampling[options.resample.upper()]
+    )
     reference = data.val if options.reference == "eval" else data.train
     if data.held_out and options.reference == "train" and not options.baseline:
         reference = data.train.joined(data.val)  # the data has no split of its own, and nothing needs holding out
-    return reference, data.val, (data.content, data.revision)
+    return reference, data.val, [data.fingerprint, data.revision]
 
 
 def plot_nearest(samples: tk.ImageSet, reference: tk.ImageSet, ours: Tensor, theirs: Tensor, path: Path) -> None:
@@ -84,16 +86,19 @@ def plot_nearest(samples: tk.ImageSet, reference: tk.ImageSet, ours: Tensor, the
 
 
 def main() -> None:
+    # Set-up
     options = tk.parse_options(Options, dict(data="digits", features="untrained"))
     options.mixed_precision = options.mixed_precision or "no"  # a launch config's bf16 would move the figures
     accelerator = Accelerator(**tk.accelerator_settings(options))
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
     device = accelerator.device
+
+    # The images
     if options.samples:
         samples = read_samples(options.samples, options.image_size, options.white_level)
     elif options.smoke:
         tk.say("note: --smoke without --samples scores real images")
-        samples = tk.load_images(accelerator, options, options.image_size or 8).val
+        samples = tk.load_data(accelerator, tk.data_request(options), options.image_size or 8).val
     else:
         raise tk.UserError("give --samples: a folder of images, a sampler's output folder, or an .npz")
     network = feature_network(options.features, options.feature_size, options.inception_weights, device)
@@ -104,7 +109,7 @@ def main() -> None:
     def with_features(images: tk.ImageSet, name: str, key: object = None) -> tuple[tk.ImageSet, Tensor]:
         workers = 0  # an .npz is one open file
         if not isinstance(images.items, NpzImages):
-            images = tk.readable(accelerator, options, images)
+            images = tk.drop_unreadable(accelerator, options, images)
             workers = options.workers
         if len(images) <= NEIGHBOURS:
             raise tk.UserError(f"there are {len(images)} {name}, and the figures need at least {NEIGHBOURS + 1}")
@@ -114,6 +119,8 @@ def main() -> None:
             raise tk.UserError(f"the features of the {name} are not finite: check the weights, or leave fp16 out")
         return images, features.to(device)
 
+    # Their features
+    fingerprints = {"samples": samples_fingerprint(samples), "data": identity[0], "model": network.extractor.identity}
     samples, ours = with_features(samples, "samples")
     if (options.reference_images or len(reference)) < len(reference):
         tk.say("note: with --reference-images, nearest.png misses any copy of the images that are left out")
@@ -128,6 +135,7 @@ def main() -> None:
             f"with other figures of {len(samples):,} samples and {len(reference):,} reference images"
         )
 
+    # The metrics
     results: dict[str, Any] = tk.on_main(accelerator, compare, ours, theirs, gaussian)
     results |= {"examples": len(samples), "reference_examples": len(reference), "image_size": side}
     results |= network.description | {"fd_statistics": "the file's own" if gaussian else "the reference images'"}
@@ -138,7 +146,7 @@ def main() -> None:
         baseline = tk.on_main(accelerator, compare, real, theirs) | {"examples": len(held_out)}
         results |= {f"real_{name}": value for name, value in baseline.items()}
     tk.on_main(accelerator, plot_nearest, samples, reference, ours, theirs, folder / "nearest.png")
-    tk.write_results(accelerator, folder, results)
+    tk.finish_job(accelerator, options, folder, results | (samples.bad | reference.bad).counts(), **fingerprints)
 
 
 if __name__ == "__main__":

@@ -10,55 +10,44 @@ check fails. With --fit-steps it then fits a model to posed views, and writes an
 apply to that fit. A --data with a transforms.json goes to fit_triplane.py instead. docs/triplane.md has the figures.
 """
 
-import math
 import os
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from accelerate import Accelerator, GradScalerKwargs
-from torch import Tensor, nn
+from torch import Tensor
 
 import trainkit as tk
-from models.pixels import to_pixels
-from models.triplane.cameras import RIGS, check_camera, frontal_camera, share_in_box
-from models.triplane.model import Triplane, TriplaneConfig, Views
+from models.triplane.cameras import check_camera, frontal_camera
+from models.triplane.model import Triplane
 from models.triplane.scene import render_scene, trace_scene
-from trainkit import common, health, option
-from trainkit.tasks.posed import read_views, scene_views, warn_of_pixel_units
+from trainkit import option
+from trainkit.tasks.posed import refuse_reading_flags, warn_of_pixel_units
+from trainkit.tasks.triplane import health
 from trainkit.tasks.triplane.handover import hand_over_to_direct_fit
-from trainkit.tasks.triplane.showing import draw_orbit, draw_views, scene_of, score_views
+from trainkit.tasks.triplane.health import avoid_old_mps
+from trainkit.tasks.triplane.vit import (
+    VitOptions,
+    colour_and_depth,
+    fit,
+    image_loss,
+    model_config,
+    regularising,
+    warn_if_blind,
+)
 
-Regulariser = Literal["l1", "l1-alt", "monotonic-detach", "monotonic-fixed", "total-variation"]
 PRECISION_TOLERANCE = 0.02  # mean difference of pixels in [-1, 1]
 FIT_ONLY = ("data", "init_from", "grad_accum", "quantization_bits", "stop_after", "rays", "orbit")
 CAPTIONS = [["ray-traced"], ["volume-rendered:", "should look alike"], ["the model,", "barely trained"], ["its depth"]]
 
 
 @dataclass
-class Options(tk.TrainOptions):
-    cfg: Literal["ffhq", "afhq", "shapenet"] = option("ffhq", "the cameras, ray range and samples per ray")
-    image_size: int = common("image_size", 128)
-    patch: int = option(16, "plane texels along each of the 14 tokens of a side", low=1, high=64)
-    sr_module: Literal["none", "conv"] = option("none", "conv renders at half size, and enlarges with convolutions")
-    plane_axes: Literal["corrected", "eg3d"] = option("corrected", "eg3d is the original's, with no y-z plane")
-    density_reg: float = option(0.25, "weight of the density regulariser; 0 is off", low=0)
-    density_reg_every: int = option(4, "apply it on one step in this many, that many times as strong", low=1)
-    density_reg_p_dist: float = option(0.004, "distance between the points that l1 compares", above=0)
-    reg_type: Regulariser = option("l1", "the density regulariser")
-    decoder_lr_mul: float = option(1.0, "factor on the field decoder's learning rate", above=0)
-    c_scale: float = option(1.0, "factor on the camera that conditions the tokens; 0 is off", low=0)
+class Options(VitOptions):
+    """VitOptions has those of the model, and of a fit."""
+
     camera: list[float] = option([], "25 numbers to check with; by default the frontal camera", free=True)
-    chunk: int = option(2048, "rays marched at a time; 0 is all", low=0, free=True)
     steps: int = option(3, "optimiser steps to check", low=2, free=True)
-    learning_rate: float = option(1e-3, "Adam's rate; in a fit it falls by a cosine", "--lr", above=0)
-    max_steps: int | None = common("max_steps", None, "--fit-steps")
-    epochs: float = common("epochs", None)
-    data: str = option("scene", "what to fit: scene, or a folder or zip with a dataset.json", "--data_path")
-    rays: int = option(256, "pixels fitted in each view of a batch; all with --sr-module conv", low=1)
-    orbit: Literal["sway", "turn"] | None = option(None, "by default turn for shapenet, else sway", free=True)
 
 
 SMOKE = dict(image_size=16, patch=2, steps=2)
@@ -77,48 +66,11 @@ def read_options() -> tuple[Options, bool]:
     for name in FIT_ONLY:
         if not fitting and getattr(options, name) != getattr(Options, name):
             raise tk.UserError(f"{tk.flag(name)} applies to a fit: add --fit-steps")
-    for name in tk.READING_FLAGS:
-        if getattr(options, name) is not None:
-            raise tk.UserError(f"{tk.flag(name)} does not apply to views, which dataset.json lists: leave it out")
+    refuse_reading_flags(options)
     if options.sr_module == "conv" and options.image_size % 2:
         raise tk.UserError(f"--sr-module conv needs an even --image-size, not {options.image_size}")
-    tk.avoid_old_mps(options)
+    avoid_old_mps(options)
     return options, fitting
-
-
-def model_config(options: Options) -> TriplaneConfig:
-    shared = {name: value for name, value in asdict(options).items() if name in TriplaneConfig.__annotations__}
-    return TriplaneConfig(**asdict(RIGS[options.cfg]), **shared, super_resolution=options.sr_module == "conv")
-
-
-def warn_if_blind(cameras: Tensor, config: TriplaneConfig) -> None:
-    if (share := 1 - share_in_box(cameras, config)) > 0.5:
-        span = f"{config.ray_start} to {config.ray_end}"
-        tk.say(
-            f"warning: {share:.0%} of the rays miss the box or end before it, at distances {span}: try another --cfg"
-        )
-
-
-def regularising(options: Options, step: int) -> bool:
-    return options.density_reg > 0 and (step - 1) % options.density_reg_every == 0
-
-
-def image_loss(views: Views, targets: Tensor, options: Options) -> Tensor:
-    """targets: uint8. The raw image is trained too, so that the geometry has to explain the picture."""
-    targets = targets / 127.5 - 1
-    loss = F.mse_loss(views.image, targets)
-    if options.sr_module == "conv":
-        loss = loss + F.mse_loss(views.image_raw, F.avg_pool2d(targets, 2))
-    if views.penalty is not None:
-        loss = loss + options.density_reg_every * views.penalty
-    return loss
-
-
-def colour_and_depth(views: Views, config: TriplaneConfig) -> Tensor:
-    """(b, 2, 3, side, side) uint8. Near is bright, and empty is black."""
-    nearness = views.opacity * (config.ray_end - views.depth) / (config.ray_end - config.ray_start)
-    depth = F.interpolate(2 * nearness - 1, config.image_size).expand_as(views.image)
-    return to_pixels(torch.stack([views.image, depth], 1).detach().nan_to_num())
 
 
 @torch.no_grad()
@@ -184,8 +136,8 @@ def check(accelerator: Accelerator, options: Options) -> tuple[dict[str, Any], T
 
     processes = health.describe_processes(accelerator, seconds[-1])
     bandwidth = health.allreduce_bandwidth(accelerator)
-    health.say_table([{"check": name, "result": "ok" if passed else "FAILED"} for name, passed in checks.items()])
-    health.say_table(processes)
+    tk.say_table([{"check": name, "result": "ok" if passed else "FAILED"} for name, passed in checks.items()])
+    tk.say_table(processes)
     results = {"image_shape": list(views.image.shape), "checks": checks, "processes": processes, "losses": losses}
     counts = {"steps": len(losses), "examples": options.batch_size, "allreduce_gb_per_second": bandwidth}
     pictures = [targets[:1], render_scene(cameras[:1], config, config.image_size)]
@@ -194,99 +146,32 @@ def check(accelerator: Accelerator, options: Options) -> tuple[dict[str, Any], T
     return results | counts, torch.cat(pictures)
 
 
-@torch.no_grad()
-def render_views(
-    accelerator: Accelerator, net: nn.Module, config: TriplaneConfig, scene: dict[str, Tensor], batches: Iterable[Any]
-) -> list[Tensor]:
-    """For each view, (3, 3, side, side) uint8 on the CPU: its photo, its render and its depth."""
-    net.eval()
-    rendered: list[Tensor] = []
-    for images, cameras in batches:
-        triples = torch.cat([images[:, None], colour_and_depth(net(cameras=cameras, **scene), config)], 1)
-        rendered += accelerator.gather_for_metrics(triples.contiguous()).cpu().unbind()
-    net.train()
-    return rendered
-
-
-def fit(accelerator: Accelerator, options: Options) -> None:
-    # Dropout would only blur a single scene.
-    config = replace(model_config(options), holds_tokens=True, dropout=0.0)
-    device = accelerator.device
-    if options.data == "scene":
-        if os.path.exists("scene/dataset.json"):
-            tk.say("note: this fits the built-in scene; write --data ./scene for the folder of that name")
-        posed = scene_views(config, config.image_size, all_around=options.cfg == "shapenet")
-    else:
-        posed = read_views(options.data, config.image_size, options.max_device_gib, options.white_level)
-    warn_if_blind(posed.cameras, config)
-    train, val = posed.split(device)
-    tk.say(f"data: {options.data}, {len(train)} views to fit and {len(val)} held out")
-    total_steps, steps_per_epoch = tk.run_length(options, len(train))
-    results = check(accelerator, replace(options, batch_size=accelerator.num_processes))[0]
-    stop_if_failed(results["checks"])
-    accelerator.free_memory()  # forget the checked model, so that checkpoints leave it out
-
-    model = Triplane(config).to(device)
-    if options.init_from and tk.needs_first_weights(accelerator, options):
-        tk.copy_weights(tk.load_model(options.init_from, Triplane), model)
-    optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.99), fused=True)
-    identity = "scene" if options.data == "scene" else tk.digest(posed.cameras.tolist(), posed.images.sum().item())
-    run = tk.open_run(accelerator, options, model, total_steps, steps_per_epoch, identity)
-    val_loader = tk.eval_loader(accelerator, val, options.batch_size)
-    net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
-    tk.compress_gradients(run, net)
-    tk.resume(run, net)
-    # One camera conditions every view. Given each view's own, the planes could show each a different scene.
-    scene = {"tokens": model.tokens, "condition": frontal_camera(config).to(device)}
-
-    for step, micro_batches in tk.train_batches(run, train):
-        cosine = (1 + math.cos(math.pi * (step - 1) / total_steps)) / 2
-        lr = options.learning_rate * min(step / 10, cosine)
-        optimizer.param_groups[0]["lr"] = lr
-        for images, cameras in micro_batches:
-            pixels = None
-            if options.sr_module == "none":
-                pixels = torch.randint(config.image_size**2, (len(images), options.rays), device=device)
-                images = images.flatten(2).take_along_dim(pixels[:, None], 2)[..., None]
-            with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
-                views = net(cameras=cameras, pixels=pixels, regularise=regularising(options, step), **scene)
-                loss = image_loss(views, images, options)
-                accelerator.backward(loss)
-                optimizer.step()
-                optimizer.zero_grad()
-            tk.record(run, loss=loss)
-
-        if tk.evaluation_due(run):
-            rendered = render_views(accelerator, net, config, scene, tk.stoppable(run, val_loader))
-            tk.log_evaluation(run, score_views(rendered))
-            draw_views(rendered, run.folder / "pictures" / "render.png")
-            tk.keep_best(run, "psnr", higher_is_better=True)
-        tk.end_step(run, lr=lr)  # logs, saves and stops, each when it is due
-
-    if accelerator.is_main_process:
-        full_turn = None if options.orbit is None else options.orbit == "turn"
-        draw_orbit(scene_of(model, full_turn), config.image_size, run.folder / "pictures" / "orbit.gif")
-    tk.finish_run(run, image_shape=results["image_shape"], checks=results["checks"])
-
-
 def stop_if_failed(checks: dict[str, bool]) -> None:
     if failed := [name for name, passed in checks.items() if not passed]:
         raise tk.UserError(f"failed checks: {', '.join(failed)}")
 
 
 def main() -> None:
-    if hand_over_to_direct_fit():
-        return
+    # Set-up
+    hand_over_to_direct_fit()
     options, fitting = read_options()
     # The usual first loss scale is meant to overflow, which here would look like a fault.
     accelerator = Accelerator(**tk.accelerator_settings(options, GradScalerKwargs(init_scale=2.0**10)))
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
+
+    # A fit, once the machine has passed
     if fitting:
-        return fit(accelerator, options)
+        results, _ = check(accelerator, replace(options, batch_size=accelerator.num_processes))
+        stop_if_failed(results["checks"])
+        accelerator.free_memory()  # forget the checked model, so that checkpoints leave it out
+        fit(accelerator, options, image_shape=results["image_shape"], checks=results["checks"])
+        return
+
+    # The checks alone
     folder = tk.claim_output(accelerator, options, ("results.json", "render.png"))
     results, picture = check(accelerator, options)
     tk.plot_captioned(picture, CAPTIONS[: len(picture)], folder / "render.png")
-    tk.write_results(accelerator, folder, results)
+    tk.finish_job(accelerator, options, folder, results)
     stop_if_failed(results["checks"])
 
 

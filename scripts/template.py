@@ -60,24 +60,30 @@ def evaluate(accelerator: Accelerator, net: nn.Module, batches: Iterable[tk.Batc
 
 
 def main() -> None:
+    # Set-up
     options = tk.parse_options(Options, SMOKE)
     accelerator = Accelerator(**tk.accelerator_settings(options))
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
+    options = tk.find_run(accelerator, options)
 
-    data = tk.load_images(accelerator, options, options.image_size, labelled=True)
+    # Data
+    data = tk.load_data(accelerator, tk.data_request(options), options.image_size, labelled=True)
     val_loader = tk.eval_loader(accelerator, data.val, options.batch_size // options.grad_accum, options.workers)
     total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
 
+    # Model and optimiser
     model = Net(options.width, len(data.classes))
     if options.init_from and tk.needs_first_weights(accelerator, options):
         tk.load_weights(model, options.init_from)
     optimizer = torch.optim.AdamW(model.parameters())  # EDIT: your optimiser
 
-    run = tk.open_run(accelerator, options, model, total_steps, steps_per_epoch, data.identity)
+    # The run folder, and any checkpoint in it
+    run = tk.start_run(accelerator, options, model, total_steps, steps_per_epoch, data)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
     tk.compress_gradients(run, net)
     tk.resume(run, net)  # EDIT: register any other state before this line
 
+    # Training
     for step, micro_batches in tk.train_batches(run, data.train):
         lr = options.lr * (1 + math.cos(math.pi * (step - 1) / total_steps)) / 2  # EDIT: any function of the step
         for group in optimizer.param_groups:

@@ -27,6 +27,13 @@ from models.muon import Muon
 from models.resnet import ResNet, ResNetConfig
 from models.speedrun import SpeedNet, SpeedNetConfig
 from trainkit import common, option
+from trainkit.tasks.classification import (
+    channel_statistics,
+    images_to_score,
+    plot_confusion,
+    shifted_views,
+    write_predictions,
+)
 
 # The recipe of CGX's CIFAR example: the rate is multiplied by 0.2 after 60, 120 and 160 of 200 epochs.
 DECAY = 0.2
@@ -77,7 +84,7 @@ def read_options() -> Options:
 
 
 def build_model(options: Options, data: tk.ImageData) -> ResNet | SpeedNet:
-    mean, std = tk.channel_statistics(data.train)
+    mean, std = channel_statistics(data.train)
     settings: dict[str, Any] = dict(
         classes=data.classes,
         image_size=options.image_size,
@@ -85,7 +92,6 @@ def build_model(options: Options, data: tk.ImageData) -> ResNet | SpeedNet:
         std=std,
         norm=options.norm,
         width=options.width,
-        trained_on=data.identity,
     )
     if options.recipe == "original":
         return ResNet(ResNetConfig(stem=options.stem, **settings))
@@ -125,7 +131,7 @@ def classify(
     net.eval()
     rows = []
     for batch in batches:
-        views = tk.shifted_views(batch.images, flip) if tta else [(1.0, batch.images)]
+        views = shifted_views(batch.images, flip) if tta else [(1.0, batch.images)]
         logits = torch.stack([weight * net(images) for weight, images in views]).sum(0)
         confidences, predictions = logits.softmax(1).max(1)
         losses = F.cross_entropy(logits, batch.labels, reduction="none")
@@ -143,23 +149,33 @@ def score(labels: Tensor, predictions: Tensor, losses: Tensor) -> dict[str, floa
 def train(accelerator: Accelerator, options: Options) -> None:
     if options.norm == "batch" and options.batch_size == accelerator.num_processes * options.grad_accum:
         raise tk.UserError("batch norm needs two images per micro-batch: raise --batch-size, or use --norm group")
-    data = tk.load_images(accelerator, options, options.image_size, labelled=True)
+    options = tk.find_run(accelerator, options)
+
+    # Data
+    data = tk.load_data(accelerator, tk.data_request(options), options.image_size, labelled=True)
     val_loader = tk.eval_loader(accelerator, data.val, options.val_batch_size, options.workers)
     total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
 
+    # Model and optimiser
     model = build_model(options, data)
+    sources = {}
     if options.init_from and tk.needs_first_weights(accelerator, options):
         source = tk.load_model(options.init_from, type(model))
+        sources["init_from"] = tk.model_fingerprint(source)
         same_classes = source.config.classes == data.classes
         tk.copy_weights(source, model, fresh=() if same_classes else ("fc.",))
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimizer = build_optimizer(accelerator, options, model)
 
-    run = tk.open_run(accelerator, options, model, total_steps, steps_per_epoch, data.identity)
+    # The run folder, and any checkpoint in it
+    run = tk.start_run(
+        accelerator, options, model, total_steps, steps_per_epoch, data, flip=options.flip, sources=sources
+    )
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
     tk.compress_gradients(run, net)
     tk.resume(run, net)
 
+    # Training
     fast = options.recipe != "original"
     for step, micro_batches in tk.train_batches(run, data.train):
         progress = (step - 1) / total_steps
@@ -185,7 +201,7 @@ def train(accelerator: Accelerator, options: Options) -> None:
             tk.log_evaluation(run, score(labels, predictions, losses))
             tk.keep_best(run, "accuracy", higher_is_better=True)
             if last:
-                tk.plot_confusion(labels, predictions, data.classes, run.folder / "pictures" / "confusion.png")
+                plot_confusion(labels, predictions, data.classes, run.folder / "pictures" / "confusion.png")
         # Logs, saves and stops, each when it is due.
         tk.end_step(run, lr=learning_rate(options, progress), epoch=step / steps_per_epoch)
 
@@ -193,33 +209,36 @@ def train(accelerator: Accelerator, options: Options) -> None:
 
 
 def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
-    saved, folder = tk.evaluation_folders(accelerator, options, options.predict or options.data)
+    saved, folder, options, request = tk.start_evaluation(accelerator, options, options.predict or options.data)
     model: Any = tk.load_model(saved, ResNet, SpeedNet)
     classes = model.config.classes
     side = model.config.image_size
+    fingerprints = {"model": tk.model_fingerprint(model)}
     if options.predict:
         images = tk.load_unlabelled(options.predict, side, white=options.white_level)
     else:
-        data = tk.load_images(accelerator, options, side, training=False)
-        images = tk.images_to_score(data, classes, model.config.trained_on)
-    images = tk.readable(accelerator, options, images)
+        data = tk.load_data(accelerator, request, side, training=False)
+        images = images_to_score(data, classes)
+        fingerprints["data"] = data.fingerprint
+    images = tk.drop_unreadable(accelerator, options, images)
     loader = tk.eval_loader(accelerator, images, options.val_batch_size, options.workers)
     net, loader = accelerator.prepare(model, loader)
 
     labels, predictions, confidences, losses = classify(accelerator, net, loader, options.tta, options.flip)
     if options.predict:
-        tk.write_predictions(folder / "predictions.csv", images, classes, predictions, confidences)
-        accelerator.end_training()
+        write_predictions(folder / "predictions.csv", images, classes, predictions, confidences)
+        results: dict[str, float] = {"examples": len(predictions)}
     else:
-        tk.plot_confusion(labels, predictions, classes, folder / "confusion.png")
-        tk.write_results(accelerator, folder, score(labels, predictions, losses))
+        plot_confusion(labels, predictions, classes, folder / "confusion.png")
+        results = score(labels, predictions, losses)
+    tk.finish_job(accelerator, options, folder, results | images.bad.counts(), **fingerprints)
 
 
 def main() -> None:
     options = read_options()
     training = not (options.eval_only or options.predict)
     accelerator = Accelerator(**tk.accelerator_settings(options, training=training))
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
     if training:
         train(accelerator, options)
     else:

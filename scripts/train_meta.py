@@ -27,10 +27,11 @@ from models.meta import MetaConfig
 from models.meta.transformer import ContinualTransformer
 from models.muon import MuonAdamW
 from trainkit import common, option
-from trainkit.tasks.meta.classes import Pool, counts_that_fit, load_pool, overrules_folder, split_classes
+from trainkit.tasks.meta.classes import Pool, counts_that_fit, overrules_folder, read_pool, split_classes
 from trainkit.tasks.meta.config import AS_OPTIONS, IGNORED, Recipe, overridden, read_config, typed, warn_of_unknown
 from trainkit.tasks.meta.episodes import Stream, draw_episodes, episode_indices
 from trainkit.tasks.meta.runs import build_learner, read_weights, upstream_checkpoints
+from trainkit.tasks.presets import as_options, find_preset, whole
 
 STEPS_PER_EPOCH = 1000
 DATA_PRESETS = ("sine", "omniglot", "cifar100", "digits")  # each has a data config of its own name
@@ -86,15 +87,15 @@ def resized(config: dict[str, Any], side: int) -> dict[str, Any]:
 def read_options() -> Options:
     options = tk.parse_options(Options, {})
     data_config = data_config_name(options)
-    config = read_config(tk.find_preset(options.model_config, "meta/model"))
-    config |= read_config(tk.find_preset(data_config, "meta/data"))
+    config = read_config(find_preset(options.model_config, "meta/model"))
+    config |= read_config(find_preset(data_config, "meta/data"))
     if options.smoke:
         config |= SMOKE | {"optim_args": {"lr": 1e-3}}
     config = overridden(config, options.override)
     warn_of_unknown(config)
 
     as_flags = {key: config[key] for key in AS_OPTIONS if key in config}
-    options = tk.with_preset(options, tk.as_options(Options, as_flags, "the config"))
+    options = tk.with_preset(options, as_options(Options, as_flags, "the config"))
     config["y_vocab"] = config.get("y_vocab") or config.get("tasks")
     for name in ("meta_train_classes", "meta_test_classes"):
         if getattr(options, name):
@@ -160,7 +161,7 @@ def build_named(key: str, module: Any, base: type, name: str, subject: Any, argu
     is_subclass = isinstance(kind, type) and issubclass(kind, base) and kind is not base
     if not is_subclass or name in ("LBFGS", "ReduceLROnPlateau"):
         raise tk.UserError(f"{key} {name} is not a class of {module.__name__} whose step takes no arguments")
-    arguments = {word: value if value == 0 else tk.whole(value) for word, value in arguments.items()}
+    arguments = {word: value if value == 0 else whole(value) for word, value in arguments.items()}
     with tk.blame(f"{key}_args", TypeError, ValueError):
         return kind(subject, **arguments)
 
@@ -185,21 +186,30 @@ def evaluate(accelerator: Accelerator, net: nn.Module, stream: Stream, batches: 
 
 
 def main() -> None:
+    # Set-up
     options = read_options()
     config = typed(MetaConfig, options.config)
     recipe = typed(Recipe, options.config)
     accelerator = Accelerator(**tk.accelerator_settings(options), step_scheduler_with_optimizer=False)
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
+    options = tk.find_run(accelerator, options)
 
-    pool = load_pool(accelerator, options, config, recipe.dataset) if config.input_type == "image" else None
+    # Episodes
+    pool = (
+        read_pool(accelerator, tk.data_request(options), config, recipe.dataset)
+        if config.input_type == "image"
+        else None
+    )
     split = fitting_split(options, pool, recipe, config) if pool else {"train": [], "test": []}
-    options.config |= {"meta_train_classes": split["train"], "meta_test_classes": split["test"]}
+    asked = {"config": options.config}
+    options.config = options.config | {"meta_train_classes": split["train"], "meta_test_classes": split["test"]}
     train_stream = Stream(config, options.seed, "meta-train", accelerator.device, pool, split["train"])
     test_stream = Stream(config, options.seed, "meta-test", accelerator.device, pool, split["test"])
     bite = math.ceil(options.eval_batch_size / options.grad_accum)
     val_loader = tk.index_loader(accelerator, options.eval_iters * options.eval_batch_size, bite)
     total_steps = tk.steps_asked(options, STEPS_PER_EPOCH)
 
+    # Model and optimiser
     first_weights = None
     if options.init_from and tk.needs_first_weights(accelerator, options):
         first_weights = read_weights(options.init_from)
@@ -208,7 +218,10 @@ def main() -> None:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     optimizer, scheduler = build_optimizer(model, recipe)
 
-    run = tk.open_run(accelerator, options, model, total_steps, STEPS_PER_EPOCH, pool.identity if pool else "sine")
+    # The run folder, and any checkpoint in it
+    run = tk.start_run(
+        accelerator, options, model, total_steps, STEPS_PER_EPOCH, pool.data if pool else "sine", asked=asked
+    )
     run.unit = "episodes"
     net, optimizer, scheduler, val_loader = accelerator.prepare(model, optimizer, scheduler, val_loader)
     tk.compress_gradients(run, net)
@@ -216,6 +229,7 @@ def main() -> None:
     start_training(net, options.frozen_bn)
     log_rates = [parameter for name, parameter in model.named_parameters() if name.endswith("inner_log_lr")]
 
+    # Training
     for step, bites in episode_indices(run):
         attach = False
         extras = {}

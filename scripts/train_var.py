@@ -31,7 +31,7 @@ from trainkit import common, option
 from trainkit.tasks.token_cache import TokenBatch, cached_tokens
 from trainkit.tasks.var import (
     find_tokenizer,
-    fingerprint,
+    is_tokenizer_of,
     keep_tokenizer,
     load_var,
     own_tokenizer,
@@ -131,7 +131,7 @@ def start(options: Options) -> Accelerator:
             backend="inductor", mode=tk.compile_mode(COMPILE_MODES[options.tfast], options)
         )
     accelerator = Accelerator(**settings)
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
     for kernel in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(options.fuse)
     return accelerator
@@ -142,6 +142,8 @@ def build_tokenizer(options: Options) -> VQVAE:
     resumed = tk.resumed_run(options)
     vae = own_tokenizer(resumed) if resumed else None
     vae = vae or find_tokenizer(options.vae, options.init_from, wanted, options.smoke)
+    if resumed and not is_tokenizer_of(resumed, vae):
+        raise tk.UserError(f"{resumed} was trained with another tokenizer: give that as --vae, or a new --output-dir")
     config = vae.config
     scales = spell_scales(config.patch_nums)
     if options.patch_size not in (None, config.stride):
@@ -158,7 +160,7 @@ def build_tokenizer(options: Options) -> VQVAE:
     return vae
 
 
-def build_model(accelerator: Accelerator, options: Options, vae: VQVAE, classes: tuple[str, ...]) -> VAR:
+def build_model(options: Options, vae: VQVAE, classes: tuple[str, ...]) -> VAR:
     drop_path = options.drop_path
     if drop_path is None:
         drop_path = options.depth / 240  # upstream's rule: 0.1 at depth 24
@@ -177,8 +179,6 @@ def build_model(accelerator: Accelerator, options: Options, vae: VQVAE, classes:
     )
     model = VAR(config)
     model.initialise(options.ini, options.hd, options.aln, options.alng)
-    if options.init_from and tk.needs_first_weights(accelerator, options):
-        start_from(load_var(options.init_from), model)
     return model
 
 
@@ -264,22 +264,33 @@ def draw_samples(accelerator: Accelerator, options: Options, model: VAR, vae: VQ
 
 
 def main() -> None:
+    # Set-up
     options = read_options()
     accelerator = start(options)
+    options = tk.find_run(accelerator, options)
+
+    # The tokenizer, the data and the schedule
     vae = build_tokenizer(options).to(accelerator.device)
     zoom = options.mid_reso if options.mid_reso > 1 else None
-    data = tk.load_images(accelerator, options, vae.config.image_size, crop_zoom=zoom)
+    data = tk.load_data(accelerator, tk.data_request(options), vae.config.image_size, crop_zoom=zoom)
     total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
     schedule = build_schedule(options, total_steps, steps_per_epoch)
     peak_rate = options.tlr or options.tblr * options.batch_size / 256
 
-    model = build_model(accelerator, options, vae, data.classes or ("unlabelled",))
+    # Model and optimiser
+    model = build_model(options, vae, data.classes or ("unlabelled",))
+    sources = {"vae": tk.model_fingerprint(vae)}
+    if options.init_from and tk.needs_first_weights(accelerator, options):
+        sources["init_from"] = start_from(load_var(options.init_from), model)
     model.recompute = options.activation_checkpointing
     lengths = model.lengths
     no_class = model.config.num_classes
     optimizer = build_optimizer(options, model)
 
-    run = tk.open_run(accelerator, options, model, total_steps, steps_per_epoch, data.identity + fingerprint(vae))
+    # The run folder, and any checkpoint in it
+    run = tk.start_run(
+        accelerator, options, model, total_steps, steps_per_epoch, data, flip=options.hflip, sources=sources
+    )
     keep_tokenizer(run, vae)
     train_set, val_set = choose_sets(accelerator, options, data, vae)
     val_loader = tk.eval_loader(accelerator, val_set, options.batch_size // options.grad_accum, options.workers)
@@ -287,13 +298,13 @@ def main() -> None:
     tk.compress_gradients(run, net)
     tk.resume(run, net)
 
+    # Training
     for step, micro_batches in tk.train_batches(run, train_set):
         lr = peak_rate * schedule.rate_ratio(step - 1)
         decay = schedule.weight_decay(step - 1, options.twd, options.twde or options.twd)
-        optimizer.param_groups[0].update(lr=lr)
-        optimizer.param_groups[1].update(lr=lr, weight_decay=decay)
-        for group in optimizer.param_groups[2:]:  # Muon's
-            group.update(lr=lr * options.muon_lr / peak_rate, weight_decay=decay)
+        for group in optimizer.param_groups:
+            group["lr"] = lr * options.muon_lr / peak_rate if group["name"] == "matrices" else lr
+            group["weight_decay"] = 0.0 if group["name"] == "undecayed" else decay
         stage = schedule.stage(step - 1, len(lengths))
         newest_weight = schedule.newest_weight(step - 1, len(lengths))
         end = sum(lengths[: stage + 1])

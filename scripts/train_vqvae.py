@@ -16,7 +16,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,10 +30,11 @@ from models.distances import frechet_distance, gaussian_of
 from models.image_losses import Discriminator, PerceptualLoss, adaptive_weight, fooling_loss, hinge_loss
 from models.muon import MuonAdamW
 from models.pixels import psnr, squared_errors, ssim, to_pixels
-from models.quantiser import VQVAEConfig
+from models.quantiser import Quantiser, VQVAEConfig
 from models.var_recipe import code_usage
 from models.vqvae import VQVAE
 from trainkit import common, option
+from trainkit.tasks.classification import unseen_images
 from trainkit.tasks.var import load_vqvae, locate_tokenizer, parse_scales
 
 LEVELS = {2: (1, 2), 4: (1, 2, 4), 8: (1, 2, 2, 4), 16: (1, 1, 2, 2, 4), 32: (1, 1, 2, 2, 4, 4)}  # 16 is the official
@@ -76,8 +77,7 @@ SHARP = dict(perceptual="timm/resnet18.a1_in1k", perceptual_weight=1.0, adversar
 SHARP_SMOKE = SHARP | dict(perceptual=None)  # offline
 
 
-def read_options() -> tuple[Options, VQVAE | None]:
-    """The options, and the model that training starts from, whose sizes are then the defaults."""
+def read_options() -> Options:
     options = tk.parse_options(Options, SMOKE)
     if (options.feature_size or options.inception_weights) and not options.features:
         raise tk.UserError("--feature-size and --inception-weights go with --features")
@@ -87,20 +87,27 @@ def read_options() -> tuple[Options, VQVAE | None]:
         options = tk.with_preset(options, SHARP_SMOKE if options.smoke else SHARP)
     if options.eval_only:  # a launch config's bf16, or TF32, would move the figures
         options = tk.with_preset(options, dict(mixed_precision="no", tf32=False))
-    if options.eval_only or not options.init_from:
-        return options, None
+    return options
+
+
+def first_model(accelerator: Accelerator, options: Options) -> tuple[Options, VQVAE]:
+    """The model that training starts from, and the options with the run to resume and that model's sizes."""
+    options = tk.find_run(accelerator, options, derived=[*SIZES, "res_blocks"] if options.init_from else [])
+    if not options.init_from:
+        return options, build_model(options)
     scales = parse_scales(options.pn) if options.pn else None
-    if resumed := tk.resumed_config(options, VQVAEConfig, [*SIZES, "res_blocks"]):
+    if resumed := tk.resumed_config(options, VQVAEConfig):
         source = VQVAE(resumed)  # the checkpoint has the weights
     else:
-        source = load_vqvae(options.init_from, scales, retraining=True)
+        with torch.random.fork_rng([]):  # loading leaves the discriminator's first weights as they would be
+            source = load_vqvae(options.init_from, scales, retraining=True)
     sizes = {name: getattr(source.config, name) for name in SIZES}
     sizes["res_blocks"] = source.config.num_res_blocks
     options = tk.with_preset(options, sizes)
     for name, theirs in sizes.items():
         if getattr(options, name) != theirs:
             raise tk.UserError(f"--init-from with these scales has {name} {theirs}, not {getattr(options, name)}")
-    return options, source
+    return options, source.train()
 
 
 def default_scales(finest: int) -> tuple[int, ...]:
@@ -132,10 +139,12 @@ def build_optimizer(options: Options, model: VQVAE) -> torch.optim.Optimizer:
     # Some biases have no true gradient, and with the usual epsilon Adam would blow their rounding noise up.
     if options.optimizer == "adam":
         return torch.optim.Adam(model.parameters(), betas=(0.9, 0.95), eps=1e-6, fused=True)
-    groups: list[dict[str, Any]] = [{"params": []}, {"params": [], "orthogonal": True, "scale": 5}]
+    plain: dict[str, Any] = {"params": []}
+    inner: dict[str, Any] = {"params": [], "orthogonal": True, "scale": 5}
     for name, weight in model.named_parameters():
-        groups[weight.ndim == 4 and ("block" in name or "sample" in name)]["params"].append(weight)
-    return MuonAdamW(groups, betas=(0.9, 0.95), eps=1e-6)
+        is_inner = weight.ndim == 4 and ("block" in name or "sample" in name)
+        (inner if is_inner else plain)["params"].append(weight)
+    return MuonAdamW([plain, inner], betas=(0.9, 0.95), eps=1e-6)
 
 
 def build_perceptual_loss(options: Options, name: str, side: int) -> PerceptualLoss:
@@ -153,11 +162,61 @@ def build_perceptual_loss(options: Options, name: str, side: int) -> PerceptualL
     return loss
 
 
+class Adversary(NamedTuple):
+    discriminator: Discriminator
+    net: nn.Module  # the same, prepared
+    optimizer: torch.optim.Optimizer
+
+
+def build_adversary(run: tk.Run, config: VQVAEConfig) -> Adversary:
+    discriminator = Discriminator(config.image_size, width=min(64, 2 * config.ch))
+    optimizer = torch.optim.Adam(discriminator.parameters(), betas=(0.5, 0.9), eps=1e-6, fused=True)
+    run.state["adaptive_weight"] = torch.zeros((), device=run.accelerator.device)
+    return Adversary(discriminator, *run.accelerator.prepare(discriminator, optimizer))
+
+
 def last_layer_gradients(accelerator: Accelerator, model: VQVAE, *losses: Tensor) -> Tensor:
     """This process's own, and under fp16 scaled alike."""
     weight = model.decoder.conv_out.weight
     scaled = map(accelerator.scaler.scale, losses) if accelerator.scaler else losses
     return torch.stack([torch.autograd.grad(loss, weight, retain_graph=True)[0] for loss in scaled])
+
+
+def train_discriminator(run: tk.Run, adversary: Adversary, real: Tensor, fake: Tensor, lr: float) -> None:
+    """One micro-batch, inside `accumulate`."""
+    for group in adversary.optimizer.param_groups:
+        group["lr"] = lr
+    verdicts = adversary.net(torch.cat([real, fake.detach()]))
+    hinge = hinge_loss(*verdicts.chunk(2))
+    run.accelerator.backward(hinge)
+    adversary.optimizer.step()
+    adversary.optimizer.zero_grad()
+    tk.record(run, discriminator_loss=hinge, adaptive_weight=run.state["adaptive_weight"])
+
+
+def image_loss(
+    run: tk.Run, options: Options, perceptual: PerceptualLoss | None, images: Tensor, targets: Tensor, vq_loss: Tensor
+) -> Tensor:
+    """All that the tokenizer minimises, but for the adversarial loss."""
+    pixel_loss = F.l1_loss(images, targets) + F.mse_loss(images, targets)
+    loss = pixel_loss + options.vq_weight * vq_loss
+    if perceptual:
+        with run.accelerator.autocast():
+            distance = perceptual(images, targets)
+        loss = loss + options.perceptual_weight * distance
+        tk.record(run, perceptual_loss=distance)
+    tk.record(run, loss=loss, pixel_loss=pixel_loss, vq_loss=vq_loss)
+    return loss
+
+
+def tend_codebook(run: tk.Run, options: Options, quantiser: Quantiser, hits: Tensor, residuals: Tensor) -> None:
+    """From the whole batch, so that every process holds the same codebook."""
+    step = run.progress.step
+    track_usage(quantiser, run.accelerator.reduce(hits, "sum"))
+    # A new codebook is placed on the data at step 1. A trained one first needs time to show what it uses.
+    placing = step == 1 and not options.init_from
+    if options.revive_every and (placing or step % options.revive_every == 0):
+        revive_codes(quantiser, run.accelerator.gather(residuals), tk.generator(options.seed, "revive", step))
 
 
 @torch.no_grad()
@@ -194,32 +253,35 @@ def scale_by_scale(model: VQVAE, images: Tensor) -> Tensor:
     return torch.stack([*map(model.paint, sums), images], 1).flatten(0, 1)
 
 
-def train(accelerator: Accelerator, options: Options, model: VQVAE) -> None:
-    if accelerator.device.type == "cpu":  # a card's group norm would convert it back in every layer
+def train(accelerator: Accelerator, options: Options) -> None:
+    # Models and optimiser
+    options, model = first_model(accelerator, options)
+    if accelerator.device.type == "cpu":  # a GPU's group norm would convert it back in every layer
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     config = model.config
-    quantiser = model.quantize
+    optimizer = build_optimizer(options, model)
     perceptual = None
+    sources = {}
     if options.perceptual:
         perceptual = build_perceptual_loss(options, options.perceptual, config.image_size).to(accelerator.device)
+        sources["perceptual"] = tk.model_fingerprint(perceptual)
 
-    data = tk.load_images(accelerator, options, config.image_size)
+    # Data
+    data = tk.load_data(accelerator, tk.data_request(options), config.image_size)
     val_loader = tk.eval_loader(accelerator, data.val, options.batch_size // options.grad_accum, options.workers)
     total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
-    optimizer = build_optimizer(options, model)
 
-    run = tk.open_run(accelerator, options, model, total_steps, steps_per_epoch, data.identity)
+    # The run folder, and any checkpoint in it
+    run = tk.start_run(
+        accelerator, options, model, total_steps, steps_per_epoch, data, flip=options.hflip, sources=sources
+    )
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
-    nets = [net]
-    if options.adversarial:
-        discriminator = Discriminator(config.image_size, width=min(64, 2 * config.ch))
-        its_optimizer = torch.optim.Adam(discriminator.parameters(), betas=(0.5, 0.9), eps=1e-6, fused=True)
-        judge, its_optimizer = accelerator.prepare(discriminator, its_optimizer)
-        nets.append(judge)
-        run.state["adaptive_weight"] = torch.zeros((), device=accelerator.device)
+    adversary = build_adversary(run, config) if options.adversarial else None
+    nets = [net, adversary.net] if adversary else [net]
     tk.compress_gradients(run, net)
     tk.resume(run, *nets)
 
+    # Training
     for step, micro_batches in tk.train_batches(run, data.train):
         progress = (step - 0.5) / total_steps
         cosine = (1 + math.cos(math.pi * progress)) / 2
@@ -227,51 +289,33 @@ def train(accelerator: Accelerator, options: Options, model: VQVAE) -> None:
         lr = options.learning_rate * factor
         for group in optimizer.param_groups:
             group["lr"] = group.get("scale", 1) * lr
-        adversarial = options.adversarial > 0 and progress >= options.adversarial_start
+        opponent = adversary if progress >= options.adversarial_start else None
 
-        hits, residuals, gradients = [], [], []
+        hits = []
+        residuals = []
+        gradients = []
         for batch in micro_batches:
             images = tk.crop_and_flip(batch.images, batch.noise, padding=0, flip=options.hflip)
             targets = images / 127.5 - 1
             with accelerator.accumulate(*nets):  # the optimisers act on the last micro-batch only
                 reconstruction, quantised = net(images)
-                pixel_loss = F.l1_loss(reconstruction, targets) + F.mse_loss(reconstruction, targets)
-                loss = pixel_loss + options.vq_weight * quantised.loss
-                if perceptual:
-                    with accelerator.autocast():
-                        distance = perceptual(reconstruction, targets)
-                    loss = loss + options.perceptual_weight * distance
-                    tk.record(run, perceptual_loss=distance)
-                objective = loss
-                if adversarial:
-                    fooling = fooling_loss(discriminator, reconstruction)
+                loss = image_loss(run, options, perceptual, reconstruction, targets, quantised.loss)
+                if opponent:
+                    fooling = fooling_loss(opponent.discriminator, reconstruction)
                     gradients.append(last_layer_gradients(accelerator, model, loss, fooling))
-                    objective = loss + options.adversarial * run.state["adaptive_weight"] * fooling
-                accelerator.backward(objective)
+                    loss = loss + options.adversarial * run.state["adaptive_weight"] * fooling
+                accelerator.backward(loss)
                 optimizer.step()
                 optimizer.zero_grad()
-
-                if adversarial:
-                    its_optimizer.param_groups[0]["lr"] = options.discriminator_lr * factor
-                    hinge = hinge_loss(*judge(torch.cat([targets, reconstruction.detach()])).chunk(2))
-                    accelerator.backward(hinge)
-                    its_optimizer.step()
-                    its_optimizer.zero_grad()
-                    tk.record(run, discriminator_loss=hinge, adaptive_weight=run.state["adaptive_weight"])
-            tk.record(run, loss=loss, pixel_loss=pixel_loss, vq_loss=quantised.loss)
-            hits.append(count_uses(quantiser, quantised.tokens))
+                if opponent:
+                    train_discriminator(run, opponent, targets, reconstruction, options.discriminator_lr * factor)
+            hits.append(count_uses(model.quantize, quantised.tokens))
             residuals.append(quantised.residuals)
 
-        # What follows is of the whole batch, so that every process holds the same figures.
-        if gradients:  # they are known only now, so the next step uses them
+        if gradients:  # those of the whole batch are known only now, so the next step uses them
             run.state["adaptive_weight"] = adaptive_weight(accelerator.reduce(sum(gradients), "sum"))
         if hits:
-            track_usage(quantiser, accelerator.reduce(sum(hits), "sum"))
-            # A new codebook is placed on the data at step 1. A trained one first needs time to show what it uses.
-            placing = step == 1 and not options.init_from
-            if options.revive_every and (placing or step % options.revive_every == 0):
-                vectors = accelerator.gather(torch.cat(residuals))
-                revive_codes(quantiser, vectors, tk.generator(options.seed, "revive", step))
+            tend_codebook(run, options, model.quantize, torch.stack(hits).sum(0), torch.cat(residuals))
 
         if tk.evaluation_due(run):
             tk.log_evaluation(run, evaluate(accelerator, net, config.vocab_size, tk.stoppable(run, val_loader)))
@@ -286,8 +330,9 @@ def train(accelerator: Accelerator, options: Options, model: VQVAE) -> None:
 
 def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     outputs = ("results.json", "scales.png")
-    saved, folder = tk.evaluation_folders(accelerator, options, options.data, outputs, locate=locate_tokenizer)
+    saved, folder, options, request = tk.start_evaluation(accelerator, options, options.data, outputs, locate_tokenizer)
     model = load_vqvae(str(saved), parse_scales(options.pn) if options.pn else None)
+    fingerprint = tk.model_fingerprint(model)
     config = model.config
     if options.image_size not in (None, config.image_size) and tk.was_typed(options, "image_size"):
         raise tk.UserError(f"with these scales the tokenizer reads {config.image_size} pixels: leave --image-size out")
@@ -300,8 +345,8 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
         extractor, description = feature_network(*settings, accelerator.device)
         measures["features"] = lambda *both: torch.stack([*map(extractor.function, both)], 1)
 
-    data = tk.load_images(accelerator, options, config.image_size, training=False)
-    images = tk.readable(accelerator, options, tk.unseen_images(data, tk.scored_identity(options)))
+    data = tk.load_data(accelerator, request, config.image_size, training=False)
+    images = tk.drop_unreadable(accelerator, options, unseen_images(data))
     if options.features and len(images) < 2:
         raise tk.UserError("--features needs at least two images to score")
     loader = tk.eval_loader(accelerator, images, options.batch_size, options.workers)
@@ -309,17 +354,18 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     scores = evaluate(accelerator, net, config.vocab_size, loader, **measures)
     pictures = scale_by_scale(model, images.sample(8).to(accelerator.device))
     tk.save_grid(pictures, folder / "scales.png", columns=len(config.patch_nums) + 1)
-    tk.write_results(accelerator, folder, scores | description | {"image_size": config.image_size})
+    results = scores | description | {"image_size": config.image_size} | images.bad.counts()
+    tk.finish_job(accelerator, options, folder, results, model=fingerprint, data=data.fingerprint)
 
 
 def main() -> None:
-    options, source = read_options()
+    options = read_options()
     accelerator = Accelerator(**tk.accelerator_settings(options, training=not options.eval_only))
-    tk.check_launch(accelerator, options)
+    tk.start_job(accelerator, options)
     if options.eval_only:
         evaluate_saved(accelerator, options)
     else:
-        train(accelerator, options, (source or build_model(options)).train())
+        train(accelerator, options)
 
 
 if __name__ == "__main__":

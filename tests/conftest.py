@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -20,6 +21,28 @@ if "TEST_DEVICE" not in os.environ:
 if sys.platform == "darwin":
     os.environ["ACCELERATE_USE_CPU"] = "1"
 pytest.register_assert_rewrite("launching")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-launches", action="store_true", help="skip each test when it would launch a script")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def launches(request):
+    def skip(*_, **__):
+        pytest.skip("it launches a script")
+
+    def popen(self, words, *more, **settings):
+        if Path(str(words[0])).name.startswith(("python", "accelerate", "torchrun", "mpirun")):
+            skip()
+        start(self, words, *more, **settings)
+
+    start = subprocess.Popen.__init__
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--no-launches"):
+            patch.setattr("trainkit.check.jobs.Job.__init__", skip)
+            patch.setattr(subprocess.Popen, "__init__", popen)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -51,8 +74,14 @@ def digit_folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def format_1(tmp_path_factory):
-    """The source tree of the release that wrote format 1."""
-    from released import FORMAT_1, unpack_release
+def releases(tmp_path_factory):
+    """The source tree of each release, by its commit."""
+    from released import RELEASES, unpack_release
 
-    return unpack_release(FORMAT_1, tmp_path_factory.mktemp("format-1"))
+    return {commit: unpack_release(commit, tmp_path_factory.mktemp(commit)) for commit in RELEASES}
+
+
+@pytest.fixture(scope="session")
+def format_1(releases):
+    """That of the first release."""
+    return next(iter(releases.values()))

@@ -59,7 +59,7 @@ def all_checks(root, gpus):
     compiled = dict(ACCELERATE_DYNAMO_BACKEND="inductor")
     graphs = compiled | dict(ACCELERATE_DYNAMO_MODE="reduce-overhead")
     var_alone = [var[1]._replace(needs=())]
-    vectors = ["-m", "pytest", "-q", *TESTS.glob("test_*_reference.py"), TESTS / "test_codec.py"]
+    vectors = ["-m", "pytest", "-q", *TESTS.rglob("test_*_reference.py"), *TESTS.rglob("test_codec.py")]
 
     checks = [task_check(root, f"{name}-bf16", jobs, *bf16) for name, jobs in tasks.items()]
     checks.append(Check("vectors-and-codec", [Launch(vectors)], (("TEST_DEVICE", "cuda" if gpus else "cpu"),)))

@@ -111,6 +111,24 @@ def with_scaler(self, *args, **kwargs):
 accelerate.Accelerator.__init__ = with_scaler
 """
 
+# Accelerate's own two trackers, over stand-ins for their packages that print what they are asked.
+FAKE_TRACKERS = """
+import json, sys, types, uuid
+from unittest.mock import MagicMock
+import accelerate.tracking as tracking
+tracking.get_available_trackers = lambda: [tracking.LoggerType.WANDB, tracking.LoggerType.MLFLOW]
+def started(kind):
+    def start(**settings):
+        run = MagicMock()
+        run.info.run_id = settings.get("run_id") or uuid.uuid4().hex
+        print(kind, json.dumps({"id": run.info.run_id, **settings}, default=str), flush=True)
+        return run
+    return start
+sys.modules["wandb"] = MagicMock(init=started("wandb"))
+sys.modules["mlflow"] = mlflow = MagicMock(start_run=started("mlflow"))
+mlflow.utils.validation.MAX_PARAM_VAL_LENGTH = mlflow.utils.validation.MAX_PARAMS_TAGS_PER_BATCH = 500
+"""
+
 
 def results(folder, name="results.json"):
     """Without the settings, which tell launches apart that should agree."""

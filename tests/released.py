@@ -7,13 +7,13 @@ import tarfile
 import pytest
 from launching import ROOT
 
-FORMAT_1 = "20dfd14"
+RELEASES = ("20dfd14", "d69fd4e")
 
 
 def unpack_release(commit, folder):
     archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this copy of the repository does not have the commit {commit}")
+        pytest.fail(f"this copy of the repository does not have the release {commit}: run `git fetch --unshallow`")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(folder, filter="data")
     return folder

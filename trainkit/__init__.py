@@ -1,51 +1,109 @@
-"""The plain functions that the scripts share: set-up, data, checkpoints, logging and compression."""
-
-import sys
+"""The plain functions that the scripts share. `__all__` is what users may rely on; docs/api.md describes it."""
 
 from trainkit import aliases, errors
-from trainkit.data.augment import crop_and_flip, shifted_views
+from trainkit.data.augment import crop_and_flip
 from trainkit.data.batches import Noise, check_warm_up, eval_loader, index_loader, run_length, steps_asked
+from trainkit.data.finding import DataRequest
+from trainkit.data.loading import load_data
 from trainkit.data.options import parse_options
-from trainkit.data.screening import readable
-from trainkit.data.sets import Batch, ImageData, ImageSet, channel_statistics, hold_out, load_unlabelled
-from trainkit.data.sources.listing import READING_FLAGS
-from trainkit.errors import UserError, blame, say, say_once
-from trainkit.launch import health
-from trainkit.launch.devices import avoid_old_mps
-from trainkit.launch.job import accelerator_settings, check_launch, compile_mode, on_main
+from trainkit.data.screening import drop_unreadable
+from trainkit.data.sets import Batch, ImageData, ImageSet, hold_out, load_unlabelled
+from trainkit.errors import UserError, blame, say, say_table
+from trainkit.launch.job import accelerator_settings, compile_mode, on_main, start_job
 from trainkit.launch.options import DataOptions, LaunchOptions, TrainOptions, common, flag, option
 from trainkit.launch.parsing import was_typed, with_preset
-from trainkit.launch.presets import as_options, find_preset, read_yaml, whole
 from trainkit.run.checkpoints import resume
 from trainkit.run.compression import compress_gradients
-from trainkit.run.folder import finish_run, keep_best, open_run, write_results
-from trainkit.run.inputs import load_images
+from trainkit.run.folder import RunFinished, finish_job, finish_run, keep_best, start_run
+from trainkit.run.inputs import data_request, find_run
 from trainkit.run.loop import end_step, evaluation_due, steps, stoppable, train_batches
 from trainkit.run.metrics import log_evaluation, log_picture, record
 from trainkit.run.naming import as_word, needs_first_weights, output_folder, resumed_config, resumed_run
-from trainkit.run.outputs import claim_output, evaluation_folders, read_as_before, scored_identity, unclaimed
-from trainkit.run.samples import UNFINISHED, add_samples, finish_samples, resume_samples
+from trainkit.run.record import read_record
 from trainkit.run.state import Run
 from trainkit.seeds import derive_seed, generator, sample_noise
 from trainkit.store.files import digest, folder_name, replacing, write_json
-from trainkit.store.pictures import (
-    plot_captioned,
-    plot_confusion,
-    plot_lines,
-    save_gif,
-    save_grid,
-    save_image,
-    writing_npz,
-)
-from trainkit.store.weights import copy_weights, load_model, load_weights, model_folder, save_model, weights_digest
-from trainkit.tasks.classification import (
-    class_figures,
-    images_to_score,
-    plot_mistakes,
-    unseen_images,
-    write_predictions,
-)
+from trainkit.store.pictures import plot_captioned, plot_lines, save_grid, save_image
+from trainkit.store.weights import copy_weights, load_model, load_weights, model_fingerprint, save_model
+from trainkit.tasks.outputs import as_read_before, claim_output, start_evaluation
 
-sys.meta_path.insert(0, aliases.AliasImporter())
+__all__ = [
+    "Batch",
+    "DataOptions",
+    "DataRequest",
+    "ImageData",
+    "ImageSet",
+    "LaunchOptions",
+    "Noise",
+    "Run",
+    "RunFinished",
+    "TrainOptions",
+    "UserError",
+    "accelerator_settings",
+    "as_read_before",
+    "as_word",
+    "blame",
+    "check_warm_up",
+    "claim_output",
+    "common",
+    "compile_mode",
+    "compress_gradients",
+    "copy_weights",
+    "crop_and_flip",
+    "data_request",
+    "derive_seed",
+    "digest",
+    "drop_unreadable",
+    "end_step",
+    "eval_loader",
+    "evaluation_due",
+    "find_run",
+    "finish_job",
+    "finish_run",
+    "flag",
+    "folder_name",
+    "generator",
+    "hold_out",
+    "index_loader",
+    "keep_best",
+    "load_data",
+    "load_model",
+    "load_unlabelled",
+    "load_weights",
+    "log_evaluation",
+    "log_picture",
+    "model_fingerprint",
+    "needs_first_weights",
+    "on_main",
+    "option",
+    "output_folder",
+    "parse_options",
+    "plot_captioned",
+    "plot_lines",
+    "read_record",
+    "record",
+    "replacing",
+    "resume",
+    "resumed_config",
+    "resumed_run",
+    "run_length",
+    "sample_noise",
+    "save_grid",
+    "save_image",
+    "save_model",
+    "say",
+    "say_table",
+    "start_evaluation",
+    "start_job",
+    "start_run",
+    "steps",
+    "steps_asked",
+    "stoppable",
+    "train_batches",
+    "was_typed",
+    "with_preset",
+    "write_json",
+]
+
+aliases.install()
 errors.watch_for_hidden_models()
-__getattr__ = aliases.moved_module

@@ -12,12 +12,11 @@ from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import TracebackType
-from typing import TextIO, cast
+from typing import Any, TextIO, cast
 
 from torch import OutOfMemoryError
 from tqdm import tqdm
 
-MEMORY_ADVICE = ["use a smaller batch or model"]  # the last holds; a job adds its own once it knows its options
 OUR_MODELS = Path(__file__).resolve().parents[1] / "models"
 
 
@@ -54,7 +53,15 @@ def say(message: str) -> None:
 
 @cache
 def say_once(message: str) -> None:
+    """Once in a job; `end_job` forgets what was said."""
     say(message)
+
+
+def say_table(rows: list[dict[str, Any]]) -> None:
+    lines = [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    padded = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    say("\n".join(["", *padded, ""]))
 
 
 def watch_for_hidden_models() -> None:
@@ -101,7 +108,12 @@ def end_workers() -> None:
             worker.kill()
 
 
-def exit_on_error(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+def exit_on_error(
+    kind: type[BaseException],
+    error: BaseException,
+    traceback: TracebackType | None,
+    memory_advice: str = "use a smaller batch or model",
+) -> None:
     """A `sys.excepthook` that prints a UserError as one line and never waits for the other processes."""
     # torch.distributed wraps this hook, and would hold its output back until it returns.
     sys.stderr = cast(TextIO, sys.__stderr__)
@@ -111,7 +123,7 @@ def exit_on_error(kind: type[BaseException], error: BaseException, traceback: Tr
         time.sleep(2)
     error = _hidden_models(error) or error
     if is_out_of_memory(error):
-        error = UserError(f"out of memory ({one_line(error)[:120]}): {MEMORY_ADVICE[-1]}")
+        error = UserError(f"out of memory ({one_line(error)[:120]}): {memory_advice}")
     if isinstance(error, UserError):
         # An error from a loader worker arrives with that worker's traceback in front of its message.
         print(f"error: {str(error).rpartition('UserError: ')[2].strip()}", file=sys.stderr)

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from models.meta.common import MetaConfig
 from models.precision import full_precision
 
+__all__: list[str] = []
+
 EPSILON = 1e-9  # as upstream: beside stabilised features it is not negligible
 
 
@@ -31,7 +33,8 @@ class RandomFeatures(nn.Module):
 
     def __init__(self, config: MetaConfig) -> None:
         super().__init__()
-        self.config, self.feature_map = config, nn.Module()
+        self.config = config
+        self.feature_map = nn.Module()
         self.register_buffer("feature_map_calls", torch.tensor(0))
         self.feature_map.register_buffer("omega", torch.empty(config.qk_dim, config.favor_dim // 2))
         self.redraw()
@@ -56,7 +59,8 @@ class RandomFeatures(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: MetaConfig) -> None:
         super().__init__()
-        self.config, heads = config, config.tf_heads
+        self.config = config
+        heads = config.tf_heads
         self.widths = [heads * config.qk_dim, heads * config.qk_dim, heads * config.v_dim]
         self.qkv_linear = nn.Linear(config.hidden_dim, sum(self.widths))
         if config.tf_attn == "favor":
@@ -68,13 +72,16 @@ class Attention(nn.Module):
 
         With `test_only` the output has no train tokens.
         """
-        softmax, j = self.config.tf_attn == "vanilla", sight.chunk.shape[-1]
+        softmax = self.config.tf_attn == "vanilla"
+        j = sight.chunk.shape[-1]
         parts = self.qkv_linear(x).split(self.widths, -1)
         q, k, v = (rearrange(part, "b t (h e) -> b h t e", h=self.config.tf_heads) for part in parts)
         with nullcontext() if softmax else full_precision(x.device):  # EPSILON is 0 in fp16
             if not softmax:
                 features = self.attn if self.config.tf_attn == "favor" else lambda z: F.elu(z) + 1
-                q, k, v = features(q.float()), features(k.float()), v.float()
+                q = features(q.float())
+                k = features(k.float())
+                v = v.float()
             (train_q, q), (train_k, k), (train_v, v) = (each.split([p, x.shape[1] - p], 2) for each in (q, k, v))
             q, k, v = (each.unflatten(2, (-1, j)) for each in (q, k, v))
 

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+__all__ = ["Episodes", "MetaConfig", "Outcome"]
+
 
 @dataclass(frozen=True)
 class MetaConfig:
@@ -120,7 +122,9 @@ def scaled(values: Tensor) -> Tensor:
 
 def targets(episodes: Episodes, config: MetaConfig) -> tuple[Tensor, Tensor]:
     """The train and test targets: codes (b, examples, l), or vectors (b, examples, y_dim)."""
-    train, test, codebook = episodes.train_y, episodes.test_y, episodes.codebook
+    train = episodes.train_y
+    test = episodes.test_y
+    codebook = episodes.codebook
     if not config.classifies:
         return scaled(train), scaled(test)
     assert codebook is not None, "class labels need a codebook"

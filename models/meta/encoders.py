@@ -8,7 +8,10 @@ from torchvision.models.resnet import BasicBlock
 
 from models.meta.common import MetaConfig, scaled
 
-CHANNELS, STRIDES = (32, 64, 128, 256, 256), (1, 2, 2, 2, 2)
+__all__: list[str] = []
+
+CHANNELS = (32, 64, 128, 256, 256)
+STRIDES = (1, 2, 2, 2, 2)
 CPU_SLICE = 100  # images
 
 

@@ -16,6 +16,8 @@ from models.meta.common import Episodes, MetaConfig, Outcome, example_losses, ou
 from models.meta.encoders import CHANNELS, STRIDES, build_encoder, cnn, encode, mlp
 from models.precision import full_precision
 
+__all__ = ["ANML", "OML"]
+
 
 def log_rate(config: MetaConfig) -> nn.Parameter:
     return nn.Parameter(torch.tensor(math.log(config.inner_lr)), requires_grad=config.learnable_lr)
@@ -30,7 +32,9 @@ def dense_weights(widths: list[int]) -> list[nn.Parameter]:
 class OML(nn.Module):
     def __init__(self, config: MetaConfig) -> None:
         super().__init__()
-        self.config, self.inner_log_lr, self.x_encoder = config, log_rate(config), build_encoder(config)
+        self.config = config
+        self.inner_log_lr = log_rate(config)
+        self.x_encoder = build_encoder(config)
         hidden = [config.fast_dim or config.hidden_dim] * (config.fast_layers - 1)
         self.fast_weights = nn.ParameterList(dense_weights([config.features, *hidden, config.outputs]))
 
@@ -48,7 +52,8 @@ class OML(nn.Module):
         the adapted layer is the initial one plus the earlier changes, each weighted by its input's dot product with
         the new one. That takes n vectors an episode instead of a matrix, and in training instead of n matrices.
         """
-        weights, biases = list(self.fast_weights)[::2], [*list(self.fast_weights)[1::2], None]
+        weights = list(self.fast_weights)[::2]
+        biases = [*list(self.fast_weights)[1::2], None]
         inputs = [train.new_zeros(len(train), 0, weight.shape[1]) for weight in weights]  # the first stays unused
         changes = [train.new_zeros(len(train), 0, len(weight)) for weight in weights]
 
@@ -74,7 +79,8 @@ class OML(nn.Module):
             for layer in range(len(weights) - 1, 0, -1):
                 x = outputs[layer - 1]
                 below = (change @ weights[layer] + change @ changes[layer].mT @ inputs[layer]) * (x > 0)
-                inputs[layer], changes[layer] = torch.cat([inputs[layer], x], 1), torch.cat([changes[layer], change], 1)
+                inputs[layer] = torch.cat([inputs[layer], x], 1)
+                changes[layer] = torch.cat([changes[layer], change], 1)
                 change = below
             changes[0] = torch.cat([changes[0], change], 1)
         return run(F.linear(test, weights[0], biases[0]), test @ train.mT + 1)[-1]
@@ -85,7 +91,9 @@ class PredictionNetwork(nn.Module):
 
     def __init__(self, config: MetaConfig) -> None:
         super().__init__()
-        self.config, self.inner_log_lr, self.net = config, log_rate(config), nn.Module()
+        self.config = config
+        self.inner_log_lr = log_rate(config)
+        self.net = nn.Module()
         if config.input_type == "image":
             for index, (inputs, outputs) in enumerate(pairwise((config.x_c, *CHANNELS))):
                 self.net.add_module(str(2 * index), nn.Conv2d(inputs, outputs, 3))
@@ -114,7 +122,8 @@ class PredictionNetwork(nn.Module):
 
         # As upstream: a kernel is read as if it were stored with its input channels last.
         weights = [w.reshape(len(w), 3, 3, -1).permute(0, 3, 1, 2) if w.ndim == 4 else w for w in self.net.parameters()]
-        weights, rate = [weight.expand(len(test[0]), *weight.shape) for weight in weights], self.inner_log_lr.exp()
+        weights = [weight.expand(len(test[0]), *weight.shape) for weight in weights]
+        rate = self.inner_log_lr.exp()
         for example in zip(*(each.split(1, 1) for each in train), strict=True):
             gradients = vmap(grad(loss))(weights, *example)
             weights = [torch.addcmul(w, rate, g, value=-1) for w, g in zip(weights, gradients, strict=True)]

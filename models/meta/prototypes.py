@@ -6,19 +6,23 @@ from torch import Tensor, nn
 from models.meta.common import Episodes, MetaConfig, Outcome, outcome
 from models.meta.encoders import build_encoder, encode
 
+__all__ = ["ClassIncrementalModel"]
+
 
 class Core(nn.Module):
     def __init__(self, config: MetaConfig) -> None:
         super().__init__()
         self.config = config
         if config.cil_core == "GeMCL":  # the Gamma prior on each dimension's precision
-            self.alpha, self.beta = nn.Parameter(torch.tensor(100.0)), nn.Parameter(torch.tensor(1000.0))
+            self.alpha = nn.Parameter(torch.tensor(100.0))
+            self.beta = nn.Parameter(torch.tensor(1000.0))
         self.image_proj = nn.Linear(config.features, config.hidden_dim)
 
     def forward(self, train: Tensor, test: Tensor) -> Tensor:
         """Features (b, n, d) and (b, m, d) -> (b, m, t) logits."""
         shots = self.config.train_shots
-        train, test = self.image_proj(train).float().unflatten(1, (-1, shots)), self.image_proj(test).float()
+        train = self.image_proj(train).float().unflatten(1, (-1, shots))
+        test = self.image_proj(test).float()
         means = train.mean(2)
         squares = (test[:, :, None] - means[:, None]).square()
         if self.config.cil_core == "PrototypicalNetwork":
@@ -36,7 +40,9 @@ class Core(nn.Module):
 class ClassIncrementalModel(nn.Module):
     def __init__(self, config: MetaConfig) -> None:
         super().__init__()
-        self.config, self.x_encoder, self.cil_core = config, build_encoder(config), Core(config)
+        self.config = config
+        self.x_encoder = build_encoder(config)
+        self.cil_core = Core(config)
 
     def forward(self, episodes: Episodes) -> Outcome:
         logits = self.cil_core(*encode(self.x_encoder, episodes.train_x, episodes.test_x))

@@ -12,6 +12,8 @@ from models.meta.attention import Attention, RandomFeatures, Sight, attention_lo
 from models.meta.common import Episodes, MetaConfig, Outcome, example_losses, outcome, targets
 from models.meta.encoders import build_encoder, encode, mlp, named
 
+__all__ = ["ContinualTransformer"]
+
 
 def sinusoids(positions: int, width: int) -> Tensor:
     angles = torch.arange(positions).double()[:, None] * 10000 ** (-torch.arange(0, width, 2).double() / width)
@@ -21,9 +23,13 @@ def sinusoids(positions: int, width: int) -> Tensor:
 class Layer(nn.Module):
     def __init__(self, config: MetaConfig) -> None:
         super().__init__()
-        width, inner, norm = config.hidden_dim, config.tf_ff_dim, nn.LayerNorm if config.tf_ln else nn.Identity
+        width = config.hidden_dim
+        inner = config.tf_ff_dim
+        norm = nn.LayerNorm if config.tf_ln else nn.Identity
         self.dropout = nn.Dropout(config.tf_dropout)
-        self.attn_layer_norm, self.attn_layer, self.mlp_layer_norm = norm(width), Attention(config), norm(width)
+        self.attn_layer_norm = norm(width)
+        self.attn_layer = Attention(config)
+        self.mlp_layer_norm = norm(width)
         self.mlp_layer = nn.Sequential(nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width))
 
     def forward(self, x: Tensor, p: int, sight: Sight, test_only: bool) -> tuple[Tensor, Tensor]:
@@ -36,7 +42,8 @@ class Layer(nn.Module):
 class ContinualTransformer(nn.Module):
     def __init__(self, config: MetaConfig) -> None:
         super().__init__()
-        self.config, width = config, config.hidden_dim
+        self.config = config
+        width = config.hidden_dim
         positions = config.tasks * (config.train_shots * (1 + config.y_len) + config.test_shots * config.y_len)
         self.pos_enc = nn.ParameterDict({"pe": nn.Parameter(sinusoids(positions, width), requires_grad=False)})
         self.x_encoder = build_encoder(config)
@@ -50,11 +57,13 @@ class ContinualTransformer(nn.Module):
 
     def forward(self, episodes: Episodes, attn_loss: bool = False, judge: bool = True) -> Outcome:
         """`attn_loss` adds the attention losses. Without `judge`, `correct` is left out where it costs a pass."""
-        config, attach = self.config, episodes.attach
+        config = self.config
+        attach = episodes.attach
         train_x, test_x = map(self.x_proj, encode(self.x_encoder, episodes.train_x, episodes.test_x))
         train_targets, test_targets = targets(episodes, config)
         if config.classifies:
-            train_y, test_y = self.y_encoder(train_targets), self.y_encoder(test_targets[..., :-1])
+            train_y = self.y_encoder(train_targets)
+            test_y = self.y_encoder(test_targets[..., :-1])
         else:
             train_y = encode(self.y_encoder, train_targets, test_targets)[0][:, :, None]
             test_y = test_x[:, :, None][:, :, :0]
@@ -62,7 +71,8 @@ class ContinualTransformer(nn.Module):
         z, attn_losses = self.read(train, torch.cat([test_x[:, :, None], test_y], 2), attach, attn_loss=attn_loss)
 
         if config.classifies:
-            loss, correct = example_losses(z, test_targets[..., None], config), None
+            loss = example_losses(z, test_targets[..., None], config)
+            correct = None
             if config.y_len == 1:
                 correct = z[:, :, 0].argmax(-1) == test_targets[:, :, 0]
             elif judge and episodes.codebook is not None:
@@ -81,14 +91,20 @@ class ContinualTransformer(nn.Module):
 
         sees: (b, j, j), which of its chunk a token sees; by default itself and those before it.
         """
-        p, j, device, table = train.shape[1], chunks.shape[2], train.device, self.pos_enc["pe"]
+        p = train.shape[1]
+        j = chunks.shape[2]
+        device = train.device
+        table = self.pos_enc["pe"]
         sees = torch.ones(1, j, j, dtype=torch.bool, device=device).tril() if sees is None else sees
-        seen, first = None, torch.full((1, 1, 1), p, device=device)
+        seen = None
+        first = torch.full((1, 1, 1), p, device=device)
         if attach is not None:
             first = (attach[..., None] + 1) * (p // (self.config.tasks * self.config.train_shots))
             seen = rearrange(torch.arange(p, device=device) < first, "b m p -> b 1 m 1 p")
         chunks = chunks + table[first + sees.sum(-1)[:, None] - 1]
-        x, sight, losses = torch.cat([train + table[:p], chunks.flatten(1, 2)], 1), Sight(seen, sees[:, None, None]), []
+        x = torch.cat([train + table[:p], chunks.flatten(1, 2)], 1)
+        sight = Sight(seen, sees[:, None, None])
+        losses = []
         for layer in self.tf_layers:
             x, log_weights = layer(x, p, sight, test_only=layer is self.tf_layers[-1])  # nothing reads its train tokens
             if attn_loss:
@@ -129,7 +145,9 @@ def prefix_tree(codebook: Tensor, vocabulary: int) -> tuple[Tensor, Tensor, Tens
     """
     episodes, tasks, length = codebook.shape
     own = torch.arange(tasks, device=codebook.device).expand(episodes, -1)
-    prefix, paths, nodes = torch.zeros_like(own), [torch.zeros_like(own)], 1
+    prefix = torch.zeros_like(own)
+    paths = [torch.zeros_like(own)]
+    nodes = 1
     for depth in range(1, length):
         shared = vocabulary**depth < tasks  # then there is a node for each possible prefix, else one for each task
         prefix = prefix * vocabulary + codebook[..., depth - 1] if shared else own

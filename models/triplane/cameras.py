@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+__all__ = ["RIGS", "Rig", "camera_rays", "check_camera", "frontal_camera"]
+
 
 @dataclass(frozen=True)
 class Rig:
@@ -94,5 +96,6 @@ def share_in_box(cameras: Tensor, rig: Rig) -> float:
 def _rays_in_box(cameras: Tensor, rig: Rig) -> Tensor:
     origins, directions = camera_rays(cameras, 9)
     walls = torch.stack([(side * rig.box_warp / 2 - origins) / directions for side in (-1, 1)])
-    enters, leaves = walls.amin(0).amax(-1), walls.amax(0).amin(-1)
+    enters = walls.amin(0).amax(-1)
+    leaves = walls.amax(0).amin(-1)
     return enters.clamp(min=rig.ray_start) < leaves.clamp(max=rig.ray_end)

@@ -20,6 +20,8 @@ from torch import Tensor, nn
 from models.triplane.field import read_planes
 from models.triplane.stage import Stage, contract, sample_distances
 
+__all__ = ["Planes", "PlanesConfig", "Shaded"]
+
 OCCUPANCY_SIDE = 64
 EMPTY_BELOW = 0.3  # a density under which a whole crossing of the box would stop less than half of the light
 LEAST_WEIGHT = 1e-3  # of a sample whose colour is computed

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+__all__: list[str] = []
+
 Field = Callable[[Tensor], tuple[Tensor, Tensor]]  # (b, points, 3) -> raw density (b, points), colour (b, points, c)
 
 # The coordinates that each plane is read at, along its width and its height. EG3D's leave y-z uncovered.
@@ -27,7 +29,8 @@ class FieldDecoder(nn.Module):
     def __init__(self, channels: int = 32, hidden: int = 64, colours: int = 32, lr_mul: float = 1.0) -> None:
         super().__init__()
         self.lr_mul = lr_mul
-        self.w1, self.b1 = nn.Parameter(torch.randn(hidden, channels) / lr_mul), nn.Parameter(torch.zeros(hidden))
+        self.w1 = nn.Parameter(torch.randn(hidden, channels) / lr_mul)
+        self.b1 = nn.Parameter(torch.zeros(hidden))
         self.w2 = nn.Parameter(torch.randn(1 + colours, hidden) / lr_mul)
         self.b2 = nn.Parameter(torch.zeros(1 + colours))
 
@@ -53,7 +56,8 @@ def density_penalty(field: Field, planes: Tensor, kind: str, weight: float, dist
     def densities(points: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
         return field(torch.cat([points, points + offsets], 1))[0].chunk(2, 1)
 
-    texel, points = box_warp / 256, draw(1000)
+    texel = box_warp / 256
+    points = draw(1000)
     here, nearby = densities(points, (distance if kind == "l1" else texel) * torch.randn_like(points))
     penalty = weight * (here - nearby).abs().mean()
     if kind.startswith("monotonic"):  # density should not fall going away from the frontal camera

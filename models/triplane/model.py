@@ -12,6 +12,8 @@ from models.triplane.cameras import Rig, camera_rays
 from models.triplane.field import Field, FieldDecoder, density_penalty, read_planes
 from models.triplane.render import Rendered, draws, render
 
+__all__ = ["Triplane", "TriplaneConfig", "Views"]
+
 
 @dataclass(frozen=True)
 class TriplaneConfig(Rig):
@@ -50,9 +52,12 @@ class Views(NamedTuple):
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, nn.Dropout(dropout)
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.proj = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width)
+        self.heads = heads
+        self.dropout = nn.Dropout(dropout)
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.proj = nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), self.dropout, nn.Linear(4 * width, width))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -66,13 +71,16 @@ class Triplane(nn.Module):
 
     def __init__(self, config: TriplaneConfig) -> None:
         super().__init__()
-        self.config, width, channels = config, config.width, config.channels
+        self.config = config
+        width = config.width
+        channels = config.channels
         if config.holds_tokens:
             self.register_buffer("tokens", torch.randn(1, config.grid**2, width))
         self.positions = nn.Parameter(0.02 * torch.randn(config.grid**2, width))
         self.pose = nn.Linear(25, width) if config.c_scale else None
         self.blocks = nn.Sequential(*(Block(width, config.heads, config.dropout) for _ in range(config.depth)))
-        self.norm, self.to_planes = nn.LayerNorm(width), nn.Linear(width, config.patch**2 * 3 * channels)
+        self.norm = nn.LayerNorm(width)
+        self.to_planes = nn.Linear(width, config.patch**2 * 3 * channels)
         self.decoder = FieldDecoder(channels, colours=channels, lr_mul=config.decoder_lr_mul)
         self.sharpen = None
         if config.super_resolution:

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from models.triplane.cameras import Rig
 from models.triplane.field import Field
 
+__all__ = ["Rendered", "render"]
+
 
 class Rendered(NamedTuple):
     features: Tensor  # (b, r, c), about [-1, 1]
@@ -37,7 +39,8 @@ def interval_weights(distances: Tensor, densities: Tensor) -> Tensor:
 @torch.no_grad()
 def importance_samples(distances: Tensor, weights: Tensor, u: Tensor) -> Tensor:
     """A distance for each uniform draw in `u`, from the coarse weights, blurred and with a floor."""
-    edges, mass = middles(distances), middles(torch.maximum(weights[..., :-1], weights[..., 1:])) + 0.01 + 1e-5
+    edges = middles(distances)
+    mass = middles(torch.maximum(weights[..., :-1], weights[..., 1:])) + 0.01 + 1e-5
     cdf = F.pad((mass / mass.sum(-1, keepdim=True)).cumsum(-1), (1, 0))
     upper = torch.searchsorted(cdf, u.contiguous(), right=True).clamp(max=mass.shape[-1])
     low, high = cdf.gather(-1, upper - 1), cdf.gather(-1, upper)
@@ -65,7 +68,8 @@ def march(
     weights = interval_weights(ordered, densities.gather(-1, order))
     # A sample has half the weight of each interval beside it. Sending that back spares sorting the colours.
     shares = torch.zeros_like(distances).scatter(-1, order, middles(F.pad(weights, (1, 1))))
-    opacity, colour = weights.sum(-1), (shares[..., None] * colours).sum(2)
+    opacity = weights.sum(-1)
+    colour = (shares[..., None] * colours).sum(2)
     if rig.white_back:
         colour = colour + (1 - opacity[..., None])
     depth = torch.where(opacity > 1e-12, (shares * distances).sum(-1) / opacity.clamp(min=1e-12), ordered[..., -1])
@@ -75,7 +79,8 @@ def march(
 
 def draws(rig: Rig, rays: Tensor, random: bool) -> tuple[Tensor, Tensor]:
     """`xi` and `u` for rays (b, r, 3): uniform in training, evenly spaced in evaluation."""
-    shape, device = rays.shape[:2], rays.device
+    shape = rays.shape[:2]
+    device = rays.device
     if random:
         return torch.rand(*shape, rig.n_coarse, device=device), torch.rand(*shape, rig.n_fine, device=device)
     evenly = (torch.arange(rig.n_fine, device=device) + 0.5) / max(1, rig.n_fine)
@@ -96,7 +101,8 @@ def render(
 
     With `chunk`, about that many rays are marched at a time, and again in backward, so memory does not grow with r.
     """
-    march_chunk, size = partial(march, field, rig, details), max(1, chunk // len(origins))
+    march_chunk = partial(march, field, rig, details)
+    size = max(1, chunk // len(origins))
     if not chunk or size >= origins.shape[1]:
         return march_chunk(origins, directions, xi, u)
     if torch.is_grad_enabled():

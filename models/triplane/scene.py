@@ -11,6 +11,8 @@ from models.pixels import to_pixels
 from models.triplane.cameras import Rig, camera_rays, orbit_cameras
 from models.triplane.render import draws, render
 
+__all__ = ["render_scene", "trace_scene"]
+
 # Centre and radius in units of the cube's side, and colour.
 SPHERES = [
     (0.00, -0.04, 0.00, 0.15, 0.95, 0.55, 0.20),
@@ -29,8 +31,11 @@ def scene_cameras(rig: Rig, count: int, all_around: bool, generator: torch.Gener
 
 def trace_scene(cameras: Tensor, rig: Rig, side: int) -> Tensor:
     """(b, 25) -> (b, 3, side, side) uint8."""
-    spheres, images = cameras.new_tensor(SPHERES), []
-    centres, radii, colours = rig.box_warp * spheres[:, :3], rig.box_warp * spheres[:, 3], spheres[:, 4:]
+    spheres = cameras.new_tensor(SPHERES)
+    images = []
+    centres = rig.box_warp * spheres[:, :3]
+    radii = rig.box_warp * spheres[:, 3]
+    colours = spheres[:, 4:]
     for camera in cameras.split(1):
         origins, directions = (each[0] for each in camera_rays(camera, SUPERSAMPLING * side))
         offsets = centres - origins[0]
@@ -47,7 +52,8 @@ def trace_scene(cameras: Tensor, rig: Rig, side: int) -> Tensor:
 def render_scene(cameras: Tensor, rig: Rig, side: int) -> Tensor:
     """The same picture from the volume renderer, with the spheres as dense fog."""
     spheres = cameras.new_tensor(SPHERES)
-    centres, radii = rig.box_warp * spheres[:, :3], rig.box_warp * spheres[:, 3]
+    centres = rig.box_warp * spheres[:, :3]
+    radii = rig.box_warp * spheres[:, 3]
 
     def field(points: Tensor) -> tuple[Tensor, Tensor]:
         outside, nearest = ((points[..., None, :] - centres).norm(dim=-1) - radii).min(-1)

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+__all__ = ["Lens", "Stage"]
+
 NEAREST = 0.2  # nothing is nearer to a camera than this share of its distance from the centre
 EVEN_REACH = 0.7  # within this of the centre, a place's samples are about evenly spaced
 LAST_ANGLE = 1.5  # its tangent puts the last sample ten half-boxes out
@@ -76,7 +78,8 @@ def sample_distances(stage: Stage, origins: Tensor, directions: Tensor, shares: 
 
 def find_centre(poses: Tensor) -> tuple[Tensor, bool]:
     """The point nearest to all the cameras' axes, and whether they meet there. If not, it is put some way ahead."""
-    forward, origins = poses[:, :, 2], poses[:, :, 3]
+    forward = poses[:, :, 2]
+    origins = poses[:, :, 3]
     across = torch.eye(3) - forward[:, :, None] * forward[:, None]
     centre = torch.linalg.pinv(across.sum(0)) @ (across @ origins[..., None]).sum(0)[:, 0]
     is_ahead = ((centre - origins) * forward).sum(1).median() > 0

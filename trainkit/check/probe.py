@@ -21,10 +21,10 @@ def plant(threads: int, kill_at: int | None) -> None:
     """Wrap three of trainkit's functions. The process dies when step `kill_at` is trained and not yet saved."""
     torch.set_num_threads(threads)
     notes: dict[str, Any] = {"exceptions": []}
-    open_run, end_step, finish_run = folder.open_run, loop.end_step, folder.finish_run
+    start_run, end_step, finish_run = folder.start_run, loop.end_step, folder.finish_run
 
     def opening(*args: Any, **settings: Any) -> Run:
-        run = open_run(*args, **settings)
+        run = start_run(*args, **settings)
         notes["first_weights"] = _flat(run.model)
         _watch_for_exceptions(notes["exceptions"])
         return run
@@ -42,7 +42,7 @@ def plant(threads: int, kill_at: int | None) -> None:
             torch.save(notes, run.folder / NOTES)
         finish_run(run, **figures)
 
-    wrappers = {"open_run": opening, "end_step": ending, "finish_run": finishing}
+    wrappers = {"start_run": opening, "end_step": ending, "finish_run": finishing}
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "trainkit":
             vars(module).update({key: wrapper for key, wrapper in wrappers.items() if key in vars(module)})

@@ -62,7 +62,7 @@ class Trial:
             errors = [line for line in lines if line.startswith("error: ") or "Error: " in line]
             raise LaunchFailed(f"on {_processes(processes)} it ends with: {(errors or lines or ['no message'])[-1]}")
         if not (folder / NOTES).exists():
-            raise LaunchFailed("it never calls tk.open_run and tk.finish_run, so it has no run to check")
+            raise LaunchFailed("it never calls tk.start_run and tk.finish_run, so it has no run to check")
         return folder
 
     def unbroken(self, processes: int) -> Path:
@@ -113,7 +113,7 @@ def same_training(trial: Trial, processes: int = 2, *more: object) -> Verdict:
 
     moved = (ours["last_weights"] - ours["first_weights"]).norm().item()
     if moved == 0:
-        return Verdict("not checked", "the weights of the model given to tk.open_run did not move")
+        return Verdict("not checked", "the weights of the model given to tk.start_run did not move")
     gap = (ours["last_weights"] - theirs["last_weights"]).norm().item() / moved
     between = f"on 1 and {processes} processes"
     if not gap <= WEIGHT_TOLERANCE:

@@ -16,10 +16,8 @@ from trainkit.data.options import parse_options
 from trainkit.data.roster import roster_of
 from trainkit.data.sources import find_source
 from trainkit.data.sources.listing import Listing
-from trainkit.errors import say
-from trainkit.launch.health import say_table
+from trainkit.errors import say, say_table
 from trainkit.launch.options import DataOptions
-from trainkit.store.files import digest
 from trainkit.store.pictures import plot_contact_sheet
 
 SHOWN_CLASSES = 24
@@ -45,7 +43,8 @@ def main(words: list[str]) -> None:
     if source.unseen_classes and source.val:
         say("note: evaluation has classes of its own, which suits only meta-learning")
 
-    trained = roster_of(source).trained[: len(source.train.items)]
+    manifest = roster_of(source)
+    trained = manifest.trained[: len(source.train.items)]
     splits = {
         "training": (source.train, np.flatnonzero(trained)),
         "evaluation": (source.train, np.flatnonzero(~trained)),
@@ -63,7 +62,7 @@ def main(words: list[str]) -> None:
     for label in range(0, len(names), len(names) // SHOWN_CLASSES + 1):
         groups = [some_images(each, rows[each.labels[rows] == label], framing) for each, rows in splits.values()]
         sheet.append((names[label], groups))
-    folder = Path(options.output_dir or f"runs/data-{digest(source.identity)[:8]}").expanduser()
+    folder = Path(options.output_dir or f"runs/data-{manifest.fingerprint[:8]}").expanduser()
     plot_contact_sheet(sheet, list(splits), SHOWN_IMAGES, folder / "contact-sheet.png")
     say(f"written to {folder / 'contact-sheet.png'}")
 

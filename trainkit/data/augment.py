@@ -41,12 +41,3 @@ def _reflect(places: Tensor, side: int) -> Tensor:
     """Fold places that lie past either edge back inside."""
     last = side - 1
     return last - (last - places.abs()).abs()
-
-
-def shifted_views(images: Tensor, flip: bool) -> list[tuple[float, Tensor]]:
-    """Weights that sum to 1, and views: the images, two diagonal shifts by a pixel, and with `flip` their mirrors."""
-    padded = F.pad(images.float(), (1, 1, 1, 1), mode="reflect")
-    views = [(0.5, images), (0.25, padded[:, :, :-2, :-2]), (0.25, padded[:, :, 2:, 2:])]
-    if not flip:
-        return views
-    return [(weight / 2, each) for weight, view in views for each in (view, view.flip(3))]

@@ -18,11 +18,29 @@ class TooManyBad(UserError):
 
 @dataclass
 class Tally:
+    """The bad images of a dataset or of a run. It is the same on every process."""
+
     training: Faults = field(default_factory=dict)
     evaluation: Faults = field(default_factory=dict)
 
+    def __or__(self, other: "Tally") -> "Tally":
+        return Tally(self.training | other.training, self.evaluation | other.evaluation)
 
-TALLY = Tally()  # of this job, and the same on every process
+    def reporting(self, faults: Mapping[str, str], training: bool) -> "Tally":
+        """This tally with `faults` added. Each image that is new to it is named."""
+        known = self.training if training else self.evaluation
+        remedy = "another stands in for it" if training else "it is left out"
+        new = [name for name in faults if name not in known]
+        for name in new[: max(0, NAMED - len(known))]:
+            say(f"warning: cannot read the image {name} ({faults[name]}), so {remedy}")
+        if new and len(known) + len(new) > NAMED:
+            say_once("warning: further images cannot be read; results.json counts them")
+        return self | (Tally(training=dict(faults)) if training else Tally(evaluation=dict(faults)))
+
+    def counts(self) -> dict[str, int]:
+        """For results.json. Empty if there were none."""
+        total = len(self.training) + len(self.evaluation)
+        return {"bad_images": total, "bad_evaluation_images": len(self.evaluation)} if total else {}
 
 
 def stand_ins(index: int, length: int) -> Iterator[int]:
@@ -39,20 +57,6 @@ def with_stand_ins(is_bad: np.ndarray) -> np.ndarray:
     return positions
 
 
-def count_bad(faults: Mapping[str, str], training: bool) -> None:
-    """Name each image that is new to the tally."""
-    known = TALLY.training if training else TALLY.evaluation
-    remedy = "another stands in for it" if training else "it is left out"
-    for name, reason in faults.items():
-        if name in known:
-            continue
-        known[name] = reason
-        if len(known) > NAMED:
-            say_once("warning: further images cannot be read; results.json counts them")
-        else:
-            say(f"warning: cannot read the image {name} ({reason}), so {remedy}")
-
-
 def too_many(faults: Mapping[str, str], examples: int, share: float) -> str | None:
     """Why the job has to stop, if it has."""
     allowed = min(examples - 1, max(ALWAYS_ALLOWED, share * examples))
@@ -63,7 +67,9 @@ def too_many(faults: Mapping[str, str], examples: int, share: float) -> str | No
     return f"{len(faults):,} of {examples:,} images cannot be read, such as {name} ({reason}): {fix}"
 
 
-def bad_image_counts() -> dict[str, int]:
-    """For results.json. Empty if there were none."""
-    total = len(TALLY.training) + len(TALLY.evaluation)
-    return {"bad_images": total, "bad_evaluation_images": len(TALLY.evaluation)} if total else {}
+def replace_bad(is_bad: np.ndarray, faults: Faults, share: float, training: bool) -> tuple[np.ndarray, Tally]:
+    """The positions to use. In training a bad image has the substitute that it would have when read from disk."""
+    if reason := too_many(faults, len(is_bad), share):
+        raise TooManyBad(reason)
+    positions = with_stand_ins(is_bad) if training else np.flatnonzero(~is_bad)
+    return positions, Tally().reporting(faults, training)

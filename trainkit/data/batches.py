@@ -37,6 +37,7 @@ class Noise(IntEnum):
 
 NOISE_COLUMNS = len(Noise)
 ALTERNATING = Noise.ALTERNATING  # a released name
+UNUSED_WORKERS = "note: --workers is ignored for batches that are not read from image files as they are needed"
 Taken = TypeVar("Taken", covariant=True)
 
 
@@ -127,11 +128,12 @@ class Shares(Dataset, Generic[Taken]):
 
 @dataclass
 class InOrder(Dataset, Generic[Taken]):
-    """Each example once. `screen` may shorten it between two passes."""
+    """Each example once. `screening` may shorten it between two passes."""
 
     examples: Examples[Taken]
     positions: Tensor | None = None  # of the examples that can be read; by default all
     stamps: dict[int, object] = field(default_factory=dict)  # of this process's share of the files, when last read
+    faults: Faults = field(default_factory=dict)  # of those that cannot be read
 
     def __len__(self) -> int:
         return len(self.examples if self.positions is None else self.positions)
@@ -160,7 +162,7 @@ def index_loader(accelerator: Accelerator, count: int, batch_size: int, first: i
 
 def note_unused_workers(options: DataOptions) -> None:
     if was_typed(options, "workers"):
-        say_once("note: --workers is ignored for batches that are not read from image files as they are needed")
+        say_once(UNUSED_WORKERS)
 
 
 def loader_settings(accelerator: Accelerator, examples: Examples[Any], workers: int) -> dict[str, Any]:

@@ -1,12 +1,13 @@
-"""The list of what a run trains on and holds out, by which it knows its data again wherever that lies."""
+"""The manifest of what a run trains on and holds out, and the one fingerprint of a dataset, which digests it."""
 
 import hashlib
 import io
 import json
 import os
 import zlib
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,15 @@ from safetensors import SafetensorError, safe_open
 
 from trainkit.data.images import Encoded, Item
 from trainkit.data.sets import hold_out
-from trainkit.data.sources.listing import Items, Listing, Source
+from trainkit.data.sources.listing import Items, Source
 from trainkit.data.sources.scan import Files, sample_of
 from trainkit.errors import blame, say_once
 from trainkit.store.files import digest, replacing, with_tuples
 
 ROSTER = "roster.safetensors"  # in the run folder
 FEW = 2**14  # a split of up to this many images has every one's checksum, and a larger one a sample's
-PIECE = 2**14  # bytes read from the start, the middle and the end of a file
+PIECE = 2**14  # bytes read from the start, the middle and the end of a file, at least
+PIECES = 2**28  # bytes that the images share for each of the three, so that those of a small dataset are read whole
 
 
 @dataclass(frozen=True)
@@ -36,38 +38,43 @@ class Roster:
     unseen_classes: tuple[str, ...]
     first_split: int  # images in the training split
     names: np.ndarray  # as in Files.packed; empty unless the images are files
-    sizes: np.ndarray
+    sizes: np.ndarray  # 0 where it is not known
     labels: np.ndarray
     checksums: np.ndarray  # 0 where it was not taken
     trained: np.ndarray  # false for what is evaluated on
+    piece: int = PIECE
 
     @property
-    def content(self) -> str:
-        return digest(self.identity, hashlib.sha256(self.checksums.tobytes()).hexdigest())
+    def fingerprint(self) -> str:
+        """Of the images' contents, order, labels and splits, and not of their names, place or times."""
+        arrays = self.sizes, self.labels, self.checksums, self.trained
+        return digest(self.classes, self.unseen_classes, [hashlib.sha256(each.data).hexdigest() for each in arrays])
+
+    content = fingerprint  # its released name
 
 
-def item_checksum(item: Item) -> int:
-    """Of an image file's size and three pieces. 0 for a file that is gone, and for the pixels of a published set."""
+def item_checksum(item: Item, piece: int = PIECE) -> int:
+    """Of an image file's size and three pieces. 0 for a file that is gone, and negative for decoded pixels."""
     if isinstance(item, np.ndarray):
-        return 0
+        return -1 - zlib.crc32(item.tobytes())
     try:
         with io.BytesIO(item.content) if isinstance(item, Encoded) else open(item, "rb") as file:
             size = file.seek(0, os.SEEK_END)
             hashed = hashlib.blake2b(str(size).encode(), digest_size=7)
-            for start in range(0, size, PIECE) if size <= 3 * PIECE else (0, size // 2, size - PIECE):
+            for start in range(0, size, piece) if size <= 3 * piece else (0, size // 2, size - piece):
                 file.seek(start)
-                hashed.update(file.read(PIECE))
+                hashed.update(file.read(piece))
     except OSError:
         return 0
     return int.from_bytes(hashed.digest()) + 1
 
 
-def _checksums(items: Items) -> np.ndarray:
-    found = np.zeros(len(items), np.int64)
-    if not isinstance(items, np.ndarray):
+def checksums_of(splits: Sequence[Items], piece: int) -> np.ndarray:
+    found = [np.zeros(len(items), np.int64) for items in splits]
+    for checksums, items in zip(found, splits, strict=True):
         for index in range(len(items)) if len(items) <= FEW else sample_of(len(items)).tolist():
-            found[index] = item_checksum(items[index])
-    return found
+            checksums[index] = item_checksum(items[index], piece)
+    return np.concatenate(found)
 
 
 def files_of(source: Source) -> Files | None:
@@ -86,22 +93,25 @@ def files_of(source: Source) -> Files | None:
     return Files(lists[0].root, packed, sizes)
 
 
-def roster_of(source: Source) -> Roster:
+def roster_of(source: Source, piece: int | None = None) -> Roster:
+    splits = [listing.items for listing in source.listings]
     labels = np.concatenate([listing.labels for listing in source.listings]).astype(np.int64)
     trained = np.arange(len(labels)) < len(source.train.items)
     if source.val is None:
         trained[hold_out(torch.from_numpy(labels))[1].numpy()] = False
     files = files_of(source)
+    piece = piece or max(PIECE, PIECES // len(labels))
     return Roster(
         identity=source.identity,
         classes=source.classes,
         unseen_classes=source.unseen_classes,
         first_split=len(source.train.items),
         names=np.frombuffer(files.packed if files else b"", np.uint8),
-        sizes=files.sizes if files else np.zeros(len(labels), np.int64),
+        sizes=np.concatenate([getattr(items, "sizes", np.zeros(len(items), np.int64)) for items in splits]),
         labels=labels,
-        checksums=np.concatenate([_checksums(listing.items) for listing in source.listings]),
+        checksums=checksums_of(splits, piece),
         trained=trained,
+        piece=piece,
     )
 
 
@@ -134,82 +144,20 @@ def read_roster(folder: Path) -> Roster | None:
     return None
 
 
-@dataclass(frozen=True)
-class Match:
-    """A run's data, found again."""
+def trained_on(kept: Roster, items: Items, positions: Iterable[int] | None = None) -> np.ndarray | None:
+    """Which of `items`, or of those at `positions`, the run trained on. None if its manifest cannot tell.
 
-    source: Source  # as the run began with it
-    roster: Roster  # with the checksums of today's bytes
-    changed: list[int]  # positions whose size or bytes differ
-    changed_share: float  # estimated from the sample
-    has_more: bool = False  # whether there are new files too
-
-
-def find_again(kept: Roster, source: Source | None, root: Path) -> Match | None:
-    """The run's images in `source`, or below `root` if that no longer reads as a set. None if this is other data."""
-    files = files_of(source) if source else None
-    sizes = kept.sizes
-    has_more = bool(files and len(files) > len(sizes))
-    if len(kept.names) and (files or not source):
-        listed = Files(files.root if files else root, kept.names.tobytes(), kept.sizes)
-        if not (files and files.packed == listed.packed):
-            present = [os.path.exists(listed[index]) for index in sample_of(len(listed))]
-            if 2 * sum(present) < len(present):
-                return None
-        source, sizes = _as_listed(kept, listed, source, files)
-    elif not source or source.identity != kept.identity:
-        return None
-
-    now = np.concatenate([_checksums(listing.items) for listing in source.listings])
-    compared = (now != 0) & (kept.checksums != 0)
-    other_bytes = compared & (now != kept.checksums)
-    other_size = sizes != kept.sizes
-    share = max(other_bytes.sum() / max(1, compared.sum()), other_size.mean())
-    roster = replace(kept, checksums=np.where(other_bytes, now, kept.checksums))
-    return Match(source, roster, np.flatnonzero(other_bytes | other_size).tolist(), float(share), has_more)
-
-
-def _as_listed(kept: Roster, listed: Files, source: Source | None, files: Files | None) -> tuple[Source, np.ndarray]:
-    """The run's own list of files as a source, and their sizes today where those are known."""
-    if source and source.identity == kept.identity:
-        return source, kept.sizes
-    remarks = []
-    sizes = kept.sizes.copy()
-    if source and files:
-        today = {name: index for index, name in enumerate(files.relative())}
-        places = np.array([today.get(name, -1) for name in listed.relative()])
-        there = places >= 0
-        sizes[there] = files.sizes[places[there]]
-        if new := len(files) - int(there.sum()):
-            remarks.append(f"note: {new:,} images are new since the run began, and are left out")
-        labels = np.concatenate([listing.labels for listing in source.listings])[places[there]]
-        if (np.array(source.classes or [""])[labels] != np.array(kept.classes or [""])[kept.labels[there]]).any():
-            remarks.append(
-                "warning: the labels have changed, and the run keeps its own: for the new, use a new --output-dir"
-            )
-
-    cut = listed.ends[kept.first_split - 1] + 1
-    origin = f"the run's own list of files in {listed.root}"
-    train = Listing(Files(listed.root, listed.packed[:cut]), kept.labels[: kept.first_split], origin)
-    val = Listing(Files(listed.root, listed.packed[cut:]), kept.labels[kept.first_split :], origin)
-    revision = digest(kept.identity, source.revision if source else os.urandom(8).hex())
-    restored = Source(
-        train, val if len(val.items) else None, kept.classes, kept.identity, revision, kept.unseen_classes
-    )
-    return replace(restored, remarks=tuple(remarks)), sizes
-
-
-def trained_on(kept: Roster, items: Items) -> np.ndarray | None:
-    """Which of `items` the run trained on, or None if its list cannot tell.
-
-    An image is known by its bytes, or, where the run took no checksum of it, by its file's name and size.
+    An image is known by its bytes, or, where the run took no checksum of its file, by that file's name and size.
     """
-    unsampled = kept.trained & (kept.checksums == 0)
-    if unsampled.any() and not (len(kept.names) and isinstance(items, Files)):
+    unsampled = kept.trained & (kept.checksums <= 0)
+    by_name = unsampled.any() and len(kept.names) and isinstance(items, Files)
+    if unsampled.any() and not by_name and positions is None:
         return None
     checksums = set(kept.checksums[kept.trained].tolist()) - {0}
-    found = np.array([item_checksum(items[index]) in checksums for index in range(len(items))], bool)
-    if unsampled.any() and isinstance(items, Files):
+    found = np.zeros(len(items), bool)
+    for index in range(len(items)) if positions is None else positions:
+        found[index] = item_checksum(items[index], kept.piece) in checksums
+    if by_name and positions is None and isinstance(items, Files):
         names = kept.names.tobytes().split(b"\0")
         known = {(os.path.basename(names[index]), kept.sizes[index]) for index in np.flatnonzero(unsampled)}
         pairs = zip(items.relative(), items.sizes, strict=True)

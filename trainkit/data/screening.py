@@ -3,30 +3,29 @@
 That has to come before its pass: `gather_for_metrics` needs batches of equal size, and the set's true length.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
-from trainkit.data.bad_images import Faults, TooManyBad, count_bad, too_many
+from trainkit.data.bad_images import TooManyBad, too_many
 from trainkit.data.batches import InOrder
 from trainkit.data.images import BadImage, open_image
 from trainkit.data.sets import ImageSet
 from trainkit.data.sources.scan import size_and_time
 from trainkit.launch.options import DataOptions
 
-CHUNK = 256  # images for each process, between two calls of `pause`
+CHUNK = 256  # images for each process
 
 
-def screen(
-    accelerator: Accelerator, options: DataOptions, order: InOrder, pause: Callable[[], None] = lambda: None
-) -> None:
-    """Leave the unreadable images out of `order`. A file is decoded again only if it has changed since the last call.
+def screening(accelerator: Accelerator, options: DataOptions, order: InOrder) -> Iterator[None]:
+    """Leave the unreadable images out of `order`, and note them in it. Waits for all processes.
 
-    Waits for all processes.
+    It yields after each chunk, so that a run can stop. A file is decoded again only if it has changed since last time.
     """
     images = order.examples
     if not isinstance(images, ImageSet) or not images.streamed:
@@ -49,20 +48,21 @@ def screen(
         for first in range(0, len(images), step):
             positions = range(len(images))[first : first + step][accelerator.process_index :: accelerator.num_processes]
             mine += filter(None, pool.map(fault, positions))
-            pause()
+            yield
     found = sorted(gather_object(mine))
 
-    faults: Faults = {name: reason for _, name, reason in found}
-    if reason := too_many(faults, len(images), options.max_bad_share):
+    order.faults = {name: reason for _, name, reason in found}
+    if reason := too_many(order.faults, len(images), options.max_bad_share):
         raise TooManyBad(reason)
-    count_bad(faults, training=False)
     readable = torch.ones(len(images), dtype=torch.bool)
     readable[[position for position, _, _ in found]] = False
     order.positions = readable.nonzero()[:, 0]
 
 
-def readable(accelerator: Accelerator, options: DataOptions, images: ImageSet) -> ImageSet:
-    """The set without its unreadable images, for a pass that is no part of a run. Waits for all processes."""
+def drop_unreadable(accelerator: Accelerator, options: DataOptions, images: ImageSet) -> ImageSet:
+    """For a pass that is no part of a run. The result's `bad` has what was dropped. Waits for all processes."""
     order = InOrder(images)
-    screen(accelerator, options, order)
-    return images if order.positions is None else images.subset(order.positions)
+    list(screening(accelerator, options, order))
+    if order.positions is None:
+        return images
+    return replace(images.subset(order.positions), bad=images.bad.reporting(order.faults, training=False))

@@ -1,15 +1,15 @@
 """Images as the scripts use them: one uint8 tensor on the device, or read from disk when they are too many."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from trainkit.data.bad_images import Faults, stand_ins
+from trainkit.data.bad_images import Faults, Tally, stand_ins
 from trainkit.data.images import BadImage, Framing, read_square
 from trainkit.data.sources.folders import image_files
 from trainkit.data.sources.listing import Items
@@ -35,6 +35,7 @@ class ImageSet:
     framing: Framing
     pixels: Tensor | None = None  # (images, side, side, 3) uint8, unless the set is read from disk
     random_crop: bool = False  # the noise then places each square, as it is read
+    bad: Tally = field(default_factory=Tally)  # the images that were replaced or left out
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -81,7 +82,8 @@ class ImageSet:
         """This set followed by another subset of the same items."""
         pixels = None if self.pixels is None or other.pixels is None else torch.cat([self.pixels, other.pixels])
         rows = np.concatenate([self.rows, other.rows])
-        return replace(self, rows=rows, labels=torch.cat([self.labels, other.labels]), pixels=pixels)
+        labels = torch.cat([self.labels, other.labels])
+        return replace(self, rows=rows, labels=labels, pixels=pixels, bad=self.bad | other.bad)
 
     def sample(self, count: int) -> Tensor:
         """Up to `count` images, the same ones on every call and every process, on the CPU."""
@@ -99,9 +101,14 @@ class ImageData:
     revision: str
     held_out: bool = False  # whether `val` was cut from the training images
     unseen_classes: tuple[str, ...] = ()
-    content: str = ""  # the identity, and a sample of the images' bytes; the same wherever the data lies
-    # Of the items of `val`, those that the run being scored trained on. None if that cannot be told.
+    content: str = ""  # the released name of `fingerprint`
+    # Of the items of `val`, those that the model being scored was trained on. None if that cannot be told.
     trained: np.ndarray | None = None
+    manifest: Any = None  # the Roster, on the main process
+
+    @property
+    def fingerprint(self) -> str:
+        return self.content
 
 
 def load_unlabelled(
@@ -130,16 +137,3 @@ def hold_out(labels: Tensor) -> tuple[Tensor, Tensor]:
         if len(members) > 1:
             held[members[: max(1, round(HELD_OUT * len(members)))]] = True
     return (~held).nonzero()[:, 0], held.nonzero()[:, 0]
-
-
-def channel_statistics(images: ImageSet) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each channel's mean and standard deviation in [0, 1], from a fixed sample of about ten million pixels."""
-    count = max(16, 10**7 // images.framing.side**2)
-    pixels = images.sample(count)
-    counts = torch.stack([channel.flatten().bincount(minlength=256) for channel in pixels.unbind(1)]).double()
-    shares = counts / counts.sum(1, keepdim=True)
-    levels = torch.arange(256).double() / 255
-    mean = shares @ levels
-    variance = (shares * (levels - mean[:, None]) ** 2).sum(1)
-    std = variance.sqrt().clamp(min=1 / 255)
-    return tuple(mean.round(decimals=4).tolist()), tuple(std.round(decimals=4).tolist())

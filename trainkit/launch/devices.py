@@ -5,9 +5,6 @@ from typing import TypeVar
 import torch
 from accelerate.utils import send_to_device
 
-from trainkit.errors import say
-from trainkit.launch.options import LaunchOptions
-
 Nested = TypeVar("Nested")
 
 
@@ -24,10 +21,3 @@ def seed_device(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
-
-
-def avoid_old_mps(options: LaunchOptions) -> None:
-    """For a script that trains through `grid_sample`. Call it before `accelerator_settings`."""
-    if torch.backends.mps.is_available() and torch.__version__ < "2.13" and not options.cpu:
-        say("note: MPS cannot train through grid_sample before torch 2.13, so this runs on the CPU")
-        options.cpu = True

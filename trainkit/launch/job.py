@@ -1,17 +1,21 @@
 """Turn the options and the launcher's environment into one connected job."""
 
+import atexit
 import os
+import sys
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs, PartialState
+from accelerate.state import AcceleratorState
 from accelerate.utils import broadcast_object_list, parse_flag_from_env
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainkit.errors import MEMORY_ADVICE, UserError, say, say_once
+from trainkit.errors import UserError, exit_on_error, say, say_once
 from trainkit.launch.environment import processes_asked_for
 from trainkit.launch.options import LaunchOptions, TrainOptions, flag
 
@@ -19,7 +23,6 @@ from trainkit.launch.options import LaunchOptions, TrainOptions, flag
 TIMEOUT = timedelta(hours=2)
 WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 MEMORY_OPTIONS = ("val_batch_size", "chunk", "max_device_gib")
-JOB: dict[str, LaunchOptions] = {}  # its "options", for its results to carry
 
 
 def accelerator_settings(options: LaunchOptions, *handlers: Any, training: bool = True) -> dict[str, Any]:
@@ -44,7 +47,7 @@ def accelerator_settings(options: LaunchOptions, *handlers: Any, training: bool 
     if processes > 1 and "MASTER_ADDR" not in os.environ:
         raise UserError("the processes cannot find each other: set MASTER_ADDR to the first machine's address")
 
-    MEMORY_ADVICE.append(_memory_advice(options, processes, training))
+    sys.excepthook = partial(exit_on_error, memory_advice=_memory_advice(options, processes, training))
     cpu = _runs_on_cpu(options, processes)
     backend = None if options.dist_backend == "cgx" else options.dist_backend
     if cpu and backend == "nccl":
@@ -56,6 +59,8 @@ def accelerator_settings(options: LaunchOptions, *handlers: Any, training: bool 
         "mixed_precision": _precision(options, cpu),
         "kwargs_handlers": [group, DistributedDataParallelKwargs(gradient_as_bucket_view=True), *handlers],
     }
+    if AcceleratorState._shared_state and AcceleratorState().mixed_precision != settings["mixed_precision"]:
+        AcceleratorState._reset_state()  # of an earlier job in this process; its process group stays
 
     if training and isinstance(options, TrainOptions):
         shares = processes * options.grad_accum
@@ -136,7 +141,7 @@ def has_native_bf16(cpu: bool) -> bool:
     return not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def check_launch(accelerator: Accelerator, options: LaunchOptions) -> None:
+def start_job(accelerator: Accelerator, options: LaunchOptions) -> None:
     """Refuse unconnected processes, seed the initial weights, and say what the job runs on."""
     launched = int(os.environ.get("WORLD_SIZE", "1"))
     if accelerator.num_processes != launched:
@@ -144,7 +149,7 @@ def check_launch(accelerator: Accelerator, options: LaunchOptions) -> None:
             f"{launched} processes were launched but are not connected: build the Accelerator before any other "
             "Accelerate state, with Accelerator(**accelerator_settings(options))"
         )
-    JOB["options"] = options
+    atexit.register(PartialState().destroy_process_group)
     torch.manual_seed(options.seed)
     torch.backends.cudnn.benchmark = True
     if options.tf32 is not None:
@@ -152,6 +157,13 @@ def check_launch(accelerator: Accelerator, options: LaunchOptions) -> None:
     device = torch.cuda.get_device_name() if accelerator.device.type == "cuda" else accelerator.device.type
     processes = f"{launched} processes over {accelerator.state.backend}" if launched > 1 else "1 process"
     say(f"device: {device}, {processes}, precision {real_precision(accelerator)}")
+
+
+def end_job(accelerator: Accelerator) -> None:
+    """Unlike `end_training`, this leaves the processes connected, for the next job that they may run."""
+    for tracker in accelerator.trackers:
+        tracker.finish()
+    say_once.cache_clear()
 
 
 def real_precision(accelerator: Accelerator) -> str:

@@ -1,7 +1,6 @@
 """The options that the scripts share."""
 
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
-from functools import cached_property
 from typing import Any, Literal
 
 
@@ -50,11 +49,6 @@ class LaunchOptions:
 
     _typed = frozenset[str]()  # no option: the names of those that the command line set
     _settled = frozenset[str]()  # and of those that follow from them, which a preset leaves alone too
-
-    @cached_property
-    def memo(self) -> dict[str, Any]:
-        """No option: what one of trainkit's set-up calls leaves for a later one."""
-        return {}
 
 
 @dataclass

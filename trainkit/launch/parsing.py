@@ -103,7 +103,8 @@ def parse_flags(
 def with_preset(options: Options, preset: Mapping[str, Any]) -> Options:
     """`options` with other defaults: `preset` replaces each value that the command line did not set."""
     changed = replace(options, **_not_typed(preset, options._typed | options._settled))
-    changed._settled = options._settled
+    flags = {spec.name for spec in fields(options) if spec.init}
+    vars(changed).update({name: value for name, value in vars(options).items() if name not in flags})
     return _checked(changed, options._typed)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.serialization import get_unsafe_globals_in_checkpoint
 
 from trainkit.allreduce.hook import load_residuals, save_residuals
-from trainkit.data.bad_images import TALLY
+from trainkit.data.bad_images import Tally
 from trainkit.errors import UserError, blame, is_device_fault, one_line, say, say_once
 from trainkit.launch.job import find_ddp, on_main
 from trainkit.run.metrics import check_weights, collect, flush_logs, start_logs
@@ -75,7 +75,7 @@ def _publish_checkpoint(run: Run, draft: Path) -> None:
     flush_logs(run)
     checksums = {file.name: checksum(file) for file in draft.iterdir()}
     stored = {"format_version": FORMAT_VERSION, "progress": asdict(run.progress), "files": checksums}
-    stored["bad_images"] = asdict(TALLY)
+    stored["bad_images"] = asdict(run.bad_images)
     stored["data_folder"] = _data_folder(run)
     write_json(draft / "progress.json", stored)
 
@@ -183,11 +183,13 @@ def _read_progress(run: Run, checkpoint: Path) -> Progress:
     stored = read_json(checkpoint / "progress.json")
     progress = Progress(**stored["progress"])
     before = stored.get("data_folder")
+    earlier = Tally()
     for part, faults in stored.get("bad_images", {}).items():
         for name, reason in faults.items():
             if before and name.startswith(before):  # so that an image is counted once, though its folder has moved
                 name = _data_folder(run) + name.removeprefix(before)
-            getattr(TALLY, part)[name] = reason
+            getattr(earlier, part)[name] = reason
+    run.bad_images |= earlier
     if progress.step > run.total_steps:
         raise UserError(
             f"{run.folder} is at step {progress.step}, past the {run.total_steps} asked for: "
@@ -205,6 +207,7 @@ def _load_state(run: Run, checkpoint: Path) -> None:
         accelerator.scaler = None  # saved without fp16, so the loss scale starts afresh
     device = "cpu" if accelerator.device.type == "cpu" else str(accelerator.device)
     places = {"cuda:0": device, "mps:0": device}  # what lay on the main process's device goes to this one's
+    groups = [optimizer.param_groups for optimizer in accelerator._optimizers]
     misfit = f"{checkpoint} does not fit this script's models, optimisers or registered state"
     try:
         # Accelerate would unpickle whatever `register_for_checkpointing` saved. This setting of torch's overrules it.
@@ -218,8 +221,10 @@ def _load_state(run: Run, checkpoint: Path) -> None:
             f"{checkpoint} holds a pickled object that could run code, so it is refused: use a checkpoint you trust. "
             f"If the script saved that object, {PLAIN_STATE}"
         ) from error
-    for optimizer in accelerator._optimizers:
+    for optimizer, built in zip(accelerator._optimizers, groups, strict=True):
         _lay_out_as_parameters(optimizer.state)
+        for loaded, group in zip(optimizer.param_groups, built, strict=True):
+            loaded.update(group | loaded)  # torch drops the keys that the checkpoint lacks, such as a group's name
     accelerator.scaler = scaler
     accelerator.step = 0  # Accelerate's count of micro-batches, which would be out of phase with a new --grad-accum
     if run.compression:

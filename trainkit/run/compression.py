@@ -23,7 +23,7 @@ def compress_gradients(run: Run, prepared: nn.Module) -> None:
         return
     names: dict[Tensor, str] = {parameter: name for name, parameter in run.model.named_parameters()}
     if any(parameter not in names for parameter in ddp.parameters()):
-        raise UserError("tk.compress_gradients takes only the model that tk.open_run was given: drop the other call")
+        raise UserError("tk.compress_gradients takes only the model that tk.start_run was given: drop the other call")
 
     stochastic = options.quantization_rounding == "stochastic"
     feedback = options.error_feedback == "on"

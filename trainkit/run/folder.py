@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
@@ -15,45 +16,71 @@ from typing import IO, Any
 from accelerate import Accelerator
 from torch import nn
 
-from trainkit.data.bad_images import bad_image_counts
-from trainkit.data.roster import read_roster, save_roster
+from trainkit.data.finding import has_identity
+from trainkit.data.roster import Roster, read_roster, save_roster
+from trainkit.data.sets import ImageData
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.environment import launcher_pid
-from trainkit.launch.job import JOB, on_main, real_precision
-from trainkit.launch.options import TrainOptions, defaults_of
+from trainkit.launch.job import end_job, on_main, real_precision
+from trainkit.launch.options import LaunchOptions, TrainOptions, defaults_of
 from trainkit.run.checkpoints import DRAFTS, drafting, list_checkpoints
 from trainkit.run.loop import speed
 from trainkit.run.metrics import check_weights, headline, stream_rows
-from trainkit.run.naming import output_folder, script_name
-from trainkit.run.sameness import check_same_run, keep_script, point_to_similar_runs, warn_if_edited
+from trainkit.run.naming import output_folder, script_digest, script_name
+from trainkit.run.record import record_of, write_record
+from trainkit.run.sameness import LOCK, check_same_run, history_of, keep_script, point_to_similar_runs, warn_if_edited
 from trainkit.run.state import Run
 from trainkit.run.trackers import check_trackers
 from trainkit.store.cache import is_writable
 from trainkit.store.files import FORMAT_VERSION, publish, read_json, remove_drafts, write_json
 from trainkit.store.pictures import plot_curves
-from trainkit.store.weights import config_of
+from trainkit.store.weights import config_of, model_fingerprint
 
 OUR_NAMES = ("metrics.jsonl", "results.json", "checkpoints", "model", "best", "finished", "pictures", "logs", DRAFTS)
 LIBRARIES = ("torch", "torchvision", "accelerate", "transformers", "datasets", "safetensors", "numpy", "pillow")
 LAUNCHER = launcher_pid()  # read at import: once it has died, nothing tells that there was one
 
 
-def open_run(
-    accelerator: Accelerator, options: TrainOptions, model: nn.Module, total_steps: int, steps_per_epoch: int, data: str
-) -> Run:
-    """Claim the run folder, new or to be resumed, and say what will run. Exits if the run is finished already.
+class RunFinished(SystemExit):
+    """The run is finished already. A script exits with 0, and a loop over runs can catch this and go on."""
 
-    `data` is any text that identifies the training data; a run does not resume on other data.
+    def __init__(self, folder: Path) -> None:
+        super().__init__(0)
+        self.folder = folder
+
+
+def start_run(
+    accelerator: Accelerator,
+    options: TrainOptions,
+    model: nn.Module,
+    total_steps: int,
+    steps_per_epoch: int,
+    data: ImageData | str,
+    *,
+    flip: bool | None = None,
+    sources: Mapping[str, str] | None = None,
+    asked: Mapping[str, Any] | None = None,
+) -> Run:
+    """Claim the run folder, new or to be resumed, and say what will run. Waits for all processes.
+
+    `data` is from `load_data`, or is any text that changes with your own data. `flip` says whether training mirrors
+    images. `sources` are other models' fingerprints, by their option; that of `init_from` is `model`'s by default.
+    `asked` are options that the script has completed from the data, as they were before. Raises RunFinished.
     """
     check_trackers(options.report_to)
-    JOB["options"] = options
     folder = output_folder(accelerator, options)
     run = Run(accelerator, options, folder, model, total_steps, steps_per_epoch, launcher=LAUNCHER)
+    run.record = record_of(data, flip)
+    run.sources = dict(sources or {})
+    manifest = None
+    if isinstance(data, ImageData):
+        manifest = data.manifest
+        run.bad_images = data.train.bad | data.val.bad
     with blame(f"--output-dir {folder}", OSError):
-        finished = on_main(accelerator, _claim, run, data)
+        finished = on_main(accelerator, _claim, run, manifest, asked or {})
     if finished:
-        accelerator.end_training()
-        sys.exit(0)
+        end_job(accelerator)
+        raise RunFinished(folder)
     if not (folder / "run.json").exists():
         raise UserError(f"not every machine sees {folder}: put --output-dir on a file system that they share")
 
@@ -65,19 +92,23 @@ def open_run(
     return run
 
 
-def _claim(run: Run, data: str) -> bool:
+def _claim(run: Run, manifest: Roster | None, asked: Mapping[str, Any]) -> bool:
     """Lock the folder, check it against this launch and write run.json. True if there is nothing left to do."""
     folder = run.folder
     path = folder / "run.json"
     folder.mkdir(parents=True, exist_ok=True)
     run.lock = lock_folder(folder)
+    identity = run.record.data_identity
+    stored: dict[str, Any] = {}
     if not path.exists():
         if taken := [name for name in OUR_NAMES if (folder / name).exists()]:
             raise UserError(f"{folder} is not one of our runs, yet holds {taken[0]}: choose another --output-dir")
         point_to_similar_runs(run)
     else:
         stored = read_json(path)
-        check_same_run(run, stored, data)
+        if manifest and has_identity(str(stored.get("data_identity")), identity):
+            identity = stored["data_identity"]  # with whatever the script that began the run added to it
+        check_same_run(run, stored, identity)
         warn_if_edited(run, stored)
         shutil.rmtree(folder / DRAFTS, ignore_errors=True)
         remove_drafts(folder)
@@ -85,6 +116,7 @@ def _claim(run: Run, data: str) -> bool:
             done = read_json(folder / "results.json")["steps"]
             if run.total_steps <= done:
                 say(f"{folder} is finished, after {done} steps. A greater --epochs or --max-steps extends it")
+                run.lock.close()
                 return True
             _keep_finished(run, done)
         if stored["total_steps"] != run.total_steps:
@@ -96,24 +128,31 @@ def _claim(run: Run, data: str) -> bool:
         if stored["precision"] != real_precision(run.accelerator):
             say(f"note: this run was last launched in {stored['precision']}")
 
+    if list_checkpoints(folder):
+        run.sources.pop("init_from", None)  # it has not been read again
+        run.sources |= stored.get("sources", {})
+    elif run.options.init_from and "init_from" not in run.sources:
+        run.sources["init_from"] = model_fingerprint(run.model)
     description = {
         "format_version": FORMAT_VERSION,
         "script": script_name(),
         "script_copy": keep_script(folder),
         "options": asdict(run.options),
         "defaults": defaults_of(run.options),
-        "asked": {name: value for name, value in run.options.memo.get("asked", {}).items() if isinstance(value, dict)},
+        "asked": asked,
         "model_config": _plain_config(run.model),
-        "data_identity": data,
+        "data_identity": identity,
+        "data_fingerprint": run.record.data_fingerprint,
+        "sources": run.sources,
+        "history": history_of(run, stored),
         "total_steps": run.total_steps,
         "precision": real_precision(run.accelerator),
         "versions": {name: version(name) for name in LIBRARIES},
         "git_commit": _git_commit(),
     }
     write_json(path, description)
-    roster = run.options.memo.pop("roster", None)
-    if roster and not read_roster(folder):
-        save_roster(roster, folder)
+    if manifest and not read_roster(folder):
+        save_roster(manifest, folder)
     _rehearse_ending(run)
     return False
 
@@ -138,7 +177,7 @@ def _rehearse_ending(run: Run) -> None:
 
 def lock_folder(folder: Path) -> IO[str]:
     """The system drops this lock when its owner dies, and forked loader workers do not inherit it."""
-    lock = (folder / ".run.lock").open("a")
+    lock = (folder / LOCK).open("a")
     try:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError) as error:
@@ -188,6 +227,7 @@ def keep_best(run: Run, metric: str, *, higher_is_better: bool) -> None:
 def _publish_model(run: Run, name: str) -> None:
     with drafting(run, name) as draft:
         run.save_model(run.model if run.model_to_save is None else run.model_to_save, draft)
+        write_record(run.record, run.folder, draft)
         if not (run.folder / name).exists():
             publish(draft, run.folder / name)
             return
@@ -204,23 +244,28 @@ def finish_run(run: Run, **figures: Any) -> None:
         plot_curves(rows, run.folder / "pictures" / "curves.png")
         shutil.rmtree(run.folder / DRAFTS, ignore_errors=True)
     results = {**run.progress.scores, **speed(run), **figures, "steps": run.total_steps}
-    write_results(run.accelerator, run.folder, results)
+    finish_job(run.accelerator, run.options, run.folder, results | run.bad_images.counts())
+    if run.lock:
+        run.lock.close()
 
 
-def _settings(accelerator: Accelerator) -> dict[str, Any]:
-    options = asdict(JOB["options"]) if JOB else {}
-    options.pop("output_dir", None)
-    settings = {"script": script_name(), "precision": real_precision(accelerator), **options}
-    return json.loads(json.dumps(settings, default=str))
-
-
-def write_results(accelerator: Accelerator, folder: Path, results: dict[str, Any], name: str = "results.json") -> None:
-    """Write and print a job's final figures, with the settings that produced them, and end the job."""
-    results = {**results, **bad_image_counts()}
+def finish_job(
+    accelerator: Accelerator,
+    options: LaunchOptions,
+    folder: Path,
+    results: Mapping[str, Any],
+    name: str = "results.json",
+    **fingerprints: str,
+) -> None:
+    """Write and print a job's results, with its settings and its inputs' fingerprints. Waits for all processes."""
     if accelerator.is_main_process:
-        whole = {**results, "num_processes": accelerator.num_processes, "settings": _settings(accelerator)}
+        settings = {"script": script_name(), "precision": real_precision(accelerator), **asdict(options)}
+        del settings["output_dir"]
+        settings["fingerprints"] = {"code": script_digest(), **fingerprints}
+        whole = {**results, "num_processes": accelerator.num_processes}
+        whole["settings"] = json.loads(json.dumps(settings, default=str))
         write_json(folder / name, whole, keep=name == "results.json")
     say(f"results: {headline(results)}")
     say(f"written to {folder / name}")
     accelerator.wait_for_everyone()
-    accelerator.end_training()
+    end_job(accelerator)

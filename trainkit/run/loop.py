@@ -12,11 +12,12 @@ from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from trainkit.data.bad_images import TooManyBad, count_bad, too_many
+from trainkit.data.bad_images import Tally, TooManyBad, too_many
 from trainkit.data.batches import Examples, InOrder, Share, Shares, Taken, loader_settings, note_unused_workers
-from trainkit.data.screening import screen
+from trainkit.data.screening import screening
 from trainkit.errors import UserError, say
 from trainkit.launch.devices import seed_device, to_device
+from trainkit.launch.job import end_job
 from trainkit.run.checkpoints import save_checkpoint
 from trainkit.run.metrics import collect, headline, write_row
 from trainkit.run.misuse import check_set_up, check_step_ended
@@ -28,26 +29,28 @@ WARM_UP_STEPS = 3  # left out of the speed: they allocate, tune and compile
 
 
 def steps(run: Run) -> Iterator[int]:
-    """Yields the steps that are left, counting from 1. From here on, SIGTERM and Ctrl-C save before they stop."""
+    """Yields the steps that are left, counting from 1. Meanwhile, SIGTERM and Ctrl-C save before they stop."""
 
     def note_signal(number: int, frame: object) -> None:
         run.stop_signal = run.stop_signal or number
 
-    signal.signal(signal.SIGTERM, note_signal)
-    signal.signal(signal.SIGINT, note_signal)
     check_set_up(run)
-
     accelerator = run.accelerator
     first = run.progress.next_step
     left = range(first, run.total_steps + 1)
     hidden = None if accelerator.is_main_process else True  # None hides it only where there is no terminal
-    for step in tqdm(left, initial=first - 1, total=run.total_steps, unit="step", leave=False, disable=hidden):
-        # Dropout then needs no stored state, and works on ranks that the checkpoint never had.
-        seed_device(derive_seed(run.options.seed, "step", step, accelerator.process_index), accelerator.device)
-        run.progress.step = step
-        run.progress.step_closed = False
-        yield step
-        check_step_ended(run)
+    handlers = {number: signal.signal(number, note_signal) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        for step in tqdm(left, initial=first - 1, total=run.total_steps, unit="step", leave=False, disable=hidden):
+            # Dropout then needs no stored state, and works on ranks that the checkpoint never had.
+            seed_device(derive_seed(run.options.seed, "step", step, accelerator.process_index), accelerator.device)
+            run.progress.step = step
+            run.progress.step_closed = False
+            yield step
+            check_step_ended(run)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def train_batches(run: Run, examples: Examples[Taken]) -> Iterator[tuple[int, list[Taken]]]:
@@ -58,6 +61,7 @@ def train_batches(run: Run, examples: Examples[Taken]) -> Iterator[tuple[int, li
     accelerator = run.accelerator
     trained = run.progress.step
     run.examples = len(examples)
+    run.bad_images |= getattr(examples, "bad", Tally())
     if not examples.streamed:
         note_unused_workers(run.options)
     shares = Shares(examples, run.options, accelerator.process_index, accelerator.num_processes)
@@ -135,12 +139,17 @@ def stoppable(run: Run, batches: Iterable[Element]) -> Iterator[Element]:
             save_checkpoint(run)
             _stop(run, stop_signal)
 
-    if isinstance(order := getattr(batches, "dataset", None), InOrder):
+    # `batches` may be a loader in any wrapping, such as tqdm's, so every prepared one is screened.
+    orders = [getattr(loader, "dataset", None) for loader in (batches, *run.accelerator._dataloaders)]
+    for order in {id(each): each for each in orders if isinstance(each, InOrder)}.values():
         try:
-            screen(run.accelerator, run.options, order, stop_if_signalled)
+            for _ in screening(run.accelerator, run.options, order):
+                stop_if_signalled()
         except TooManyBad:
             save_checkpoint(run)  # every process has come to the same count
             raise
+        run.bad_images |= getattr(order.examples, "bad", Tally())
+        run.bad_images = run.bad_images.reporting(order.faults, training=False)
     for batch in batches:
         stop_if_signalled()
         yield batch
@@ -183,7 +192,7 @@ def _poll(run: Run) -> tuple[int, bool, int]:
     if any_faults:
         run.faults |= dict(gather_object(list(run.new_faults.items())))
         run.new_faults = {}
-        count_bad(run.faults, training=True)
+        run.bad_images = run.bad_images.reporting(run.faults, training=True)
     # A poll waits for the device, which a CPU does not mind.
     every_step = run.accelerator.device.type == "cpu" or not run.clock.timed_steps
     return int(stop_signal), bool(overdue), 1 if every_step else int(POLL_SECONDS / seconds)
@@ -191,5 +200,5 @@ def _poll(run: Run) -> tuple[int, bool, int]:
 
 def _stop(run: Run, stop_signal: int) -> NoReturn:
     say(f"saved and stopped at step {run.progress.step} of {run.total_steps}; the same command resumes {run.folder}")
-    run.accelerator.end_training()
+    end_job(run.accelerator)
     sys.exit(128 + stop_signal if stop_signal else 0)

@@ -95,7 +95,10 @@ def write_row(run: Run, values: Mapping[str, float]) -> dict[str, Any]:
         path = run.folder / "metrics.jsonl"
         with blame(f"cannot write {path}; make room and run the same command", OSError), path.open("a") as file:
             file.write(json.dumps({"step": run.progress.step, **row}) + "\n")
-        run.accelerator.log(row, step=run.progress.step)
+        for tracker in run.accelerator.trackers:
+            # Only TensorBoard can forget the steps after a checkpoint. The others have them already.
+            if tracker.name == "tensorboard" or run.progress.step > run.tracked_until:
+                tracker.log(row, step=run.progress.step)
     return row
 
 
@@ -116,7 +119,7 @@ def flush_logs(run: Run) -> None:
             tracker.writer.flush()
 
 
-def stream_rows(folder: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
+def stream_rows(folder: Path, quiet: bool = False) -> Iterator[tuple[bytes, dict[str, Any]]]:
     """Each line of a run's metrics.jsonl, as text and as read. One that is garbled or cut short is passed over."""
     path = folder / "metrics.jsonl"
     if not path.exists():
@@ -130,7 +133,7 @@ def stream_rows(folder: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
                 return  # as a kill leaves it
             if isinstance(row, dict) and isinstance(row.get("step"), int):
                 yield line, row
-            elif line.strip():
+            elif line.strip() and not quiet:
                 say(f"warning: line {number:,} of {path} is garbled, and is left out")
 
 
@@ -142,6 +145,7 @@ def start_logs(run: Run, first_step: int) -> None:
     """Start the trackers, forgetting whatever an earlier launch logged from `first_step` on."""
     if not run.accelerator.is_main_process:
         return
+    run.tracked_until = max((row["step"] for _, row in stream_rows(run.folder, quiet=True)), default=0)
+    start_trackers(run, first_step)
     with replacing(run.folder / "metrics.jsonl") as draft, draft.open("wb") as file:
         file.writelines(line for line, row in stream_rows(run.folder) if row["step"] < first_step)
-    start_trackers(run, first_step)

@@ -1,5 +1,6 @@
 """Which folder a job's output goes to, and which run a command resumes."""
 
+import hashlib
 import os
 import re
 import sys
@@ -54,6 +55,12 @@ def script_name() -> str:
     return Path(sys.argv[0]).stem
 
 
+def script_digest() -> str:
+    """Of its text. A notebook has none."""
+    script = Path(sys.argv[0])
+    return hashlib.sha256(script.read_bytes()).hexdigest()[:8] if script.is_file() else ""
+
+
 def as_word(path: str) -> str:
     return re.sub(r"[^\w.]+", "-", Path(os.path.realpath(os.path.expanduser(path))).name)[:40]
 
@@ -84,15 +91,19 @@ def same_name(one: str | None, other: str | None) -> bool:
 
 def similar_runs(home: Path, options: LaunchOptions, unknown: Collection[str] = ()) -> Iterator[tuple[Path, list[str]]]:
     """This script's runs in `home` that differ in paths at most, each with the options that do differ."""
-    ours = options.memo.get("asked") or training_options(options)
+    ours = training_options(options)
     paths = {*DATA_PATHS, *first_inputs(options)}
     for file in sorted(home.glob("*/run.json")):
         with suppress(UserError, OSError, KeyError, TypeError):
             stored = read_json(file)
             if stored["script"] != script_name():
                 continue
-            theirs = {**defaults_of(options), **stored["options"], **stored.get("asked", {})}
-            differing = [name for name in ours if name not in unknown and digest(ours[name]) != digest(theirs[name])]
+            theirs = {**defaults_of(options), **stored["options"]}
+            asked = theirs | stored.get("asked", {})  # before the script completed them from the data
+            compared = [name for name in ours if name not in unknown]
+            differing = [
+                name for name in compared if digest(ours[name]) not in map(digest, (theirs[name], asked[name]))
+            ]
             if not all(name in paths and ours[name] and theirs[name] for name in differing):
                 continue
             # A split or a table under another name is another experiment, wherever it lies.
@@ -119,11 +130,11 @@ def own_run(options: LaunchOptions, unknown: Collection[str] = ()) -> Path | Non
     return next((other for other, differing in similar if not differing and _has_a_default_name(other)), None)
 
 
-def moved_runs(options: LaunchOptions) -> list[Path]:
+def moved_runs(options: LaunchOptions, unknown: Collection[str] = ()) -> list[Path]:
     """Unfinished runs in default folders that differ from this command only in where their data lies."""
     if options.smoke or options.output_dir:
         return []
-    similar = [other for other, differing in similar_runs(RUNS, options) if set(differing) <= set(DATA_PATHS)]
+    similar = [other for other, differing in similar_runs(RUNS, options, unknown) if set(differing) <= set(DATA_PATHS)]
     return [other for other in similar if _has_a_default_name(other) and not (other / "results.json").exists()]
 
 

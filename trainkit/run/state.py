@@ -10,7 +10,9 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from trainkit.allreduce.hook import Compression
+from trainkit.data.bad_images import Tally
 from trainkit.launch.options import TrainOptions
+from trainkit.run.record import TrainingRecord
 from trainkit.store.weights import save_model
 
 
@@ -68,3 +70,7 @@ class Run:
     examples: int = 0  # in the training set
     asked_to_compress: bool = False
     restored: int | None = None  # how many objects `resume` found to restore; None until it is called
+    record: TrainingRecord = field(default_factory=TrainingRecord)
+    sources: dict[str, str] = field(default_factory=dict)  # the fingerprints of the models that it starts from or uses
+    bad_images: Tally = field(default_factory=Tally)  # of all its launches
+    tracked_until: int = 0  # the last step that an earlier launch sent to the trackers

@@ -39,6 +39,7 @@ def start_trackers(run: Run, first_step: int) -> None:
         "own_ids": {},
     }
     known: dict[str, Any] = read_json(path) if resumed else fresh
+    run.tracked_until = known["until"] = max(run.tracked_until, known.get("until", 0)) if resumed else 0
     if options.project not in (None, known["project"]) or options.run_name not in (None, known["name"]):
         say("note: a resumed run keeps the --project and --run-name that it began with")
 

@@ -1,18 +1,22 @@
 """Model folders: `model.safetensors` beside the `config.json` that rebuilds the network."""
 
 import hashlib
+import re
 from dataclasses import asdict, is_dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError
 from torch import nn
 
 from trainkit.errors import UserError, blame, say
-from trainkit.store.files import FORMAT_VERSION, read_json, with_tuples, write_json
+from trainkit.store.files import FORMAT_VERSION, digest, read_json, with_tuples, write_json
 
 Model = TypeVar("Model", bound=nn.Module)
+PROVENANCE = ("_name_or_path", "transformers_version", "hub_origin", "trained_on")  # config keys that change no output
 
 
 def config_of(model: nn.Module) -> dict[str, Any]:
@@ -20,13 +24,22 @@ def config_of(model: nn.Module) -> dict[str, Any]:
     return asdict(config) if is_dataclass(config) and not isinstance(config, type) else {}
 
 
-def weights_digest(*models: nn.Module) -> str:
-    """Changes when a model is trained further. It reads a thousand values of each tensor, spread evenly."""
+def model_fingerprint(*models: nn.Module, without: tuple[str, ...] = ()) -> str:
+    """Of every parameter, buffer and config, wherever they were loaded from. It reads all the weights.
+
+    Tensors whose names begin with one of `without`, and config keys that do, are left out.
+    """
     hashed = hashlib.sha256()
     for model in models:
-        for parameter in model.parameters():
-            values = parameter.detach().flatten()[:: parameter.numel() // 1000 + 1]
-            hashed.update(values.float().cpu().numpy().tobytes())
+        for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+            if not name.startswith(without):
+                hashed.update(repr((name, tuple(tensor.shape), tensor.dtype)).encode())
+                hashed.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        for module in model.modules():
+            config: Any = getattr(module, "config", None)
+            settings = config.to_dict() if hasattr(config, "to_dict") else config_of(module)  # transformers', or ours
+            kept = {key: value for key, value in settings.items() if not key.startswith((*PROVENANCE, *without))}
+            hashed.update(digest(kept).encode())
     return hashed.hexdigest()[:16]
 
 
@@ -63,8 +76,13 @@ def load_model(path: str | Path, kind: type[Model], *others: type[Model]) -> Mod
     kind = next((other for other in others if other.__name__ == found), kind)
     if found != kind.__name__:
         raise UserError(f"{folder} holds a {found}, and this needs a {kind.__name__}")
+    config_kind = get_type_hints(kind.__init__).get("config")
+    if config_kind is None:
+        raise UserError(
+            f"{found} takes no dataclass called `config`, so it cannot be rebuilt from {folder}: "
+            f"build it yourself, and fill it with tk.load_weights(model, {str(path)!r})"
+        )
     with blame(f"cannot load {folder}", TypeError, ValueError, RuntimeError, OSError, SafetensorError):
-        config_kind = get_type_hints(kind.__init__)["config"]
         model = kind(config_kind(**with_tuples(settings)))
         model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
     return model.eval()
@@ -87,3 +105,8 @@ def copy_weights(source: nn.Module, model: nn.Module, fresh: tuple[str, ...] = (
     model.load_state_dict({name: ours[name] if name.startswith(fresh) else theirs[name] for name in ours})
     if fresh:
         say(f"note: --init-from has other classes, so {', '.join(name.rstrip('.') for name in fresh)} starts afresh")
+
+
+def is_hub_name(name: str, parts: int) -> bool:
+    """Whether `name` has the form owner/repository (2 parts) or owner/repository/file (3), and is no local path."""
+    return bool(re.fullmatch("/".join([r"\w[\w.-]*"] * parts), name)) and not Path(name.split("/")[0]).exists()

@@ -17,10 +17,10 @@ from trainkit.errors import UserError, blame, say
 from trainkit.run.checkpoints import drafting
 from trainkit.run.state import Run
 from trainkit.store.files import publish
-from trainkit.store.pretrained import hub_file, is_hub_name
-from trainkit.store.weights import model_folder
+from trainkit.store.weights import is_hub_name, model_folder
 from trainkit.tasks.model_card import write_card
 from trainkit.tasks.preprocessing import measure, resized
+from trainkit.tasks.pretrained import hub_file
 
 BASE = "base_config"  # in a run folder: the model's settings and preprocessing, without weights
 SIZE_FAULTS = (ValueError, RuntimeError, AssertionError)  # how networks refuse an image size
@@ -159,12 +159,15 @@ def _resample_positions(embeddings: Tensor, shape: torch.Size) -> Tensor:
     return resample_abs_pos_embed(embeddings.view(1, count, width), [grid, grid], num_prefix_tokens=extra).view(shape)
 
 
-def keep_base(run: Run, source: Pretrained, trained_on: str) -> None:
-    """Keep in the run folder all that a resume needs, and have its models saved as transformers saves them."""
+def keep_base(run: Run, source: Pretrained, trained_on: str = "") -> None:
+    """Keep in the run folder all that a resume needs, and have its models saved as transformers saves them.
+
+    `trained_on` goes into the config, for scripts that read it there and not in the training record.
+    """
     config: Any = run.model.get_submodule("network").config
-    config.trained_on = trained_on
 
     def save(model: Any, folder: Path) -> None:
+        model.network.config.trained_on = trained_on or run.record.data_identity
         model.network.save_pretrained(folder)
         source.processor.save_pretrained(folder)
         write_card(run, model, folder)

@@ -4,42 +4,44 @@ import csv
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from trainkit.data.finding import has_identity
 from trainkit.data.sets import ImageData, ImageSet
 from trainkit.errors import UserError, rank, say
 from trainkit.store.files import folder_name, replacing
-from trainkit.store.pictures import plot_captioned
+from trainkit.store.pictures import new_figure, plot_captioned, save_figure, short_label
 
 MISTAKES_SHOWN = 24
 
 
-def unseen_images(data: ImageData, trained_on: str) -> ImageSet:
-    """The evaluation split, without any image that a model's run trained on.
+def unseen_images(data: ImageData, trained_on: str = "") -> ImageSet:
+    """The evaluation split, or all of a dataset that has none, without any image that the model was trained on.
 
-    Data with no splits that is new to the model is scored whole.
+    `trained_on` is the identity of the model's data, for `data` that was loaded without the model's record.
     """
-    images = data.val
-    is_new = not trained_on.startswith(data.identity)  # a script may have added to it
-    if is_new and data.held_out:
-        images = data.train.joined(data.val)
-        say(f"note: this is not the data that the model was trained on, so all its {len(images):,} images are scored")
-    if is_new and data.trained is None:
+    if data.trained is None and has_identity(trained_on, data.identity):
+        return data.val
+    images = data.train.joined(data.val) if data.held_out else data.val
+    if data.trained is None:
         say("warning: the data differs from the model's, and overlap with its training images cannot be ruled out")
     if data.trained is not None and data.trained[images.rows].any():
         fresh = np.flatnonzero(~data.trained[images.rows])
         say(f"note: {len(images) - len(fresh):,} images are left out, as the model was trained on them")
         images = images.subset(torch.from_numpy(fresh))
+    elif data.held_out:
+        say(f"note: this is not the data that the model was trained on, so all its {len(images):,} images are scored")
     if not len(images):
         raise UserError("--data has no image left to score: give images that the model was not trained on")
     return images
 
 
-def images_to_score(data: ImageData, classes: Sequence[str], trained_on: str) -> ImageSet:
+def images_to_score(data: ImageData, classes: Sequence[str], trained_on: str = "") -> ImageSet:
     """`unseen_images`, labelled by a model's `classes`."""
     images = unseen_images(data, trained_on)
     if not data.classes:
@@ -60,6 +62,29 @@ def class_figures(labels: Tensor, predictions: Tensor, classes: Sequence[str]) -
         name: {"precision": float(precision), "recall": float(recall), "f1": float(f1), "examples": int(count)}
         for name, precision, recall, f1, count in zip(classes, *columns, strict=True)
     }
+
+
+def plot_confusion(labels: Tensor, predictions: Tensor, classes: Sequence[str], path: Path) -> None:
+    """Counts of true class against predicted, for up to 2,000 classes. Only the main process draws."""
+    count = len(classes)
+    if rank() != 0 or count > 2000:
+        return
+    counts = (labels * count + predictions).bincount(minlength=count**2).view(count, count)
+    side = min(12, 4 + count / 6)
+    figure = new_figure(side + 1, side)
+    axes = figure.add_subplot(xlabel="predicted", ylabel="true")
+    figure.colorbar(axes.imshow(counts, cmap="Blues"), shrink=0.8)
+    if count <= 100:
+        names = [short_label(name) for name in classes]
+        style = {"fontsize": 9 if count <= 30 else 6, "parse_math": False}  # a $ in a class name is no formula
+        axes.set_xticks(range(count), names, rotation=90, **style)
+        axes.set_yticks(range(count), names, **style)
+    if count <= 20:
+        for true, predicted in counts.nonzero().tolist():
+            value = int(counts[true, predicted])
+            colour = "white" if value > counts.max() / 2 else "black"
+            axes.text(predicted, true, value, ha="center", va="center", fontsize=8, color=colour)
+    save_figure(figure, path)
 
 
 def plot_mistakes(
@@ -97,3 +122,55 @@ def write_predictions(
 def _as_text(cell: str) -> str:
     """A spreadsheet would run a name such as =cmd() as a formula."""
     return "'" + cell if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def shifted_views(images: Tensor, flip: bool) -> list[tuple[float, Tensor]]:
+    """Weights that sum to 1, and views: the images, two diagonal shifts by a pixel, and with `flip` their mirrors."""
+    padded = F.pad(images.float(), (1, 1, 1, 1), mode="reflect")
+    views = [(0.5, images), (0.25, padded[:, :, :-2, :-2]), (0.25, padded[:, :, 2:, 2:])]
+    if not flip:
+        return views
+    return [(weight / 2, each) for weight, view in views for each in (view, view.flip(3))]
+
+
+class Answers(NamedTuple):
+    """One value for each image."""
+
+    positions: Tensor  # in its set
+    labels: Tensor
+    predictions: Tensor
+    confidences: Tensor
+    losses: Tensor
+    in_top_5: Tensor
+
+
+def score_answers(answers: Answers) -> dict[str, float]:
+    from sklearn.metrics import recall_score  # slow to import
+
+    present = answers.labels.unique()
+    return {
+        "accuracy": (answers.predictions == answers.labels).double().mean().item(),
+        "top5_accuracy": answers.in_top_5.double().mean().item(),
+        "balanced_accuracy": float(recall_score(answers.labels, answers.predictions, labels=present, average="macro")),
+        "loss": answers.losses.double().mean().item(),
+        "examples": len(answers.labels),
+    }
+
+
+def plot_answers(answers: Answers, images: ImageSet, classes: tuple[str, ...], folder: Path) -> None:
+    positions, labels, predictions, confidences, _, _ = answers
+    plot_confusion(labels, predictions, classes, folder / "confusion.png")
+    plot_mistakes(images, positions, predictions, confidences, classes, folder / "mistakes.png")
+
+
+def channel_statistics(images: ImageSet) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Each channel's mean and standard deviation in [0, 1], from a fixed sample of about ten million pixels."""
+    count = max(16, 10**7 // images.framing.side**2)
+    pixels = images.sample(count)
+    counts = torch.stack([channel.flatten().bincount(minlength=256) for channel in pixels.unbind(1)]).double()
+    shares = counts / counts.sum(1, keepdim=True)
+    levels = torch.arange(256).double() / 255
+    mean = shares @ levels
+    variance = (shares * (levels - mean[:, None]) ** 2).sum(1)
+    std = variance.sqrt().clamp(min=1 / 255)
+    return tuple(mean.round(decimals=4).tolist()), tuple(std.round(decimals=4).tolist())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
 from models.classifier import Classifier
@@ -16,7 +16,10 @@ from trainkit.data.sets import ImageSet
 from trainkit.launch.job import on_main, real_precision
 from trainkit.store.cache import load_cached, try_to_cache
 from trainkit.store.files import cache_dir, digest
-from trainkit.store.weights import weights_digest
+from trainkit.store.weights import model_fingerprint
+
+# The last two are set by saving a model, and so differ between a run's first launch and its later ones.
+HEAD_SETTINGS = ("id2label", "label2id", "label_names", "num_classes", "problem_type", "architectures", "dtype")
 
 
 class Extractor(NamedTuple):
@@ -25,9 +28,13 @@ class Extractor(NamedTuple):
     identity: str  # changes with anything that changes the features
 
 
+def backbone_fingerprint(model: Classifier) -> str:
+    """Without the head and the classes, on which the features do not depend."""
+    return model_fingerprint(model, without=(*(f"{name}." for name in model.head_names), *HEAD_SETTINGS))
+
+
 def extractor_of(model: Classifier) -> Extractor:
-    backbone = weights_digest(nn.ParameterList(model.backbone_parameters()))
-    identity = digest(backbone, vars(model.preprocessing), version("transformers"))
+    identity = digest(backbone_fingerprint(model), vars(model.preprocessing), version("transformers"))
     return Extractor(model.features, model.width, identity)
 
 
@@ -57,6 +64,7 @@ def extract_features(
         with accelerator.autocast():
             part = extractor.function(batch.images).float().contiguous()
         parts.append(accelerator.gather_for_metrics(part).cpu())
+    accelerator._dataloaders.remove(loader)  # or a run's evaluations would screen its images too
     features = torch.cat(parts)
     if key is not None and accelerator.is_main_process:
         try_to_cache(path, features.numpy(), {})

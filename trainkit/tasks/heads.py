@@ -1,6 +1,7 @@
 """A classifier's linear head, fitted to its frozen backbone's features by logistic regression."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -11,8 +12,10 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch import Tensor
 
 from models.classifier import Classifier
-from trainkit.data.screening import readable
+from trainkit.data.bad_images import Tally
+from trainkit.data.screening import drop_unreadable
 from trainkit.data.sets import Batch, ImageData, ImageSet
+from trainkit.errors import say
 from trainkit.launch.devices import to_device
 from trainkit.launch.job import on_main
 from trainkit.launch.options import DataOptions
@@ -30,6 +33,7 @@ class FeatureSet:
     features: Tensor
     labels: Tensor
     positions: Tensor  # in that ImageSet
+    bad: Tally = field(default_factory=Tally)
     streamed = False
 
     def __len__(self) -> int:
@@ -40,22 +44,39 @@ class FeatureSet:
         return Batch(self.features[indices], self.labels[indices], noise, self.positions[indices])
 
     def subset(self, indices: Tensor) -> "FeatureSet":
-        return FeatureSet(self.features[indices], self.labels[indices], self.positions[indices])
+        return FeatureSet(self.features[indices], self.labels[indices], self.positions[indices], self.bad)
 
 
 def feature_set(
     accelerator: Accelerator, options: DataOptions, model: Classifier, data: ImageData, images: ImageSet, split: str
 ) -> FeatureSet:
     """Of those `images` that can be read, which belong to that `split` of `data`. Waits for all processes."""
-    good = readable(accelerator, options, images)
-    key = data.content, data.revision, split
+    good = drop_unreadable(accelerator, options, images)
+    key = data.fingerprint, data.revision, split
     batch_size = vars(options)["val_batch_size"]
     features = extract_features(accelerator, extractor_of(model), good, batch_size, options.workers, key)
     positions = torch.from_numpy(np.flatnonzero(np.isin(images.rows, good.rows)))
-    return FeatureSet(*(each.to(accelerator.device) for each in (features, good.labels, positions)))
+    device = accelerator.device
+    return FeatureSet(features.to(device), good.labels.to(device), positions.to(device), good.bad)
+
+
+def feature_sets(
+    accelerator: Accelerator, options: DataOptions, model: Classifier, data: ImageData, chosen: ImageSet
+) -> tuple[FeatureSet, FeatureSet]:
+    """Of the `chosen` training images, and of the evaluation split."""
+    train = feature_set(accelerator, options, model, data, chosen, split="train")
+    return train, feature_set(accelerator, options, model, data, data.val, split="val")
 
 
 Labelled = TypeVar("Labelled", ImageSet, FeatureSet)
+
+
+def filling_a_batch(examples: Labelled, batch_size: int) -> Labelled:
+    copies = math.ceil(batch_size / len(examples))
+    if copies == 1:
+        return examples
+    say(f"note: the batch is larger than the training set, so an image may come up to {copies} times in it")
+    return examples.subset(torch.arange(len(examples)).repeat(copies))
 
 
 def some_of_each(examples: Labelled) -> Labelled:

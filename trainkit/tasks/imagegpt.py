@@ -15,8 +15,8 @@ from trainkit.data.sets import ImageSet
 from trainkit.errors import UserError, blame, say, say_once
 from trainkit.seeds import generator
 from trainkit.store.files import FORMAT_VERSION, read_json, write_json
-from trainkit.store.pretrained import hub_file, is_hub_name, read_tensors
-from trainkit.store.weights import model_folder
+from trainkit.store.weights import is_hub_name, model_folder
+from trainkit.tasks.pretrained import hub_file, read_tensors
 
 WEIGHT_FILES = (
     "model.safetensors",

@@ -14,9 +14,11 @@ from models.triplane.cameras import Rig, check_camera
 from models.triplane.scene import scene_cameras, trace_scene
 from trainkit.data.images import Encoded, Framing, open_image, read_square
 from trainkit.data.sets import hold_out
+from trainkit.data.sources.listing import READING_FLAGS
 from trainkit.data.sources.scan import is_image, walk
 from trainkit.errors import UserError, blame, say_once
 from trainkit.launch.devices import to_device
+from trainkit.launch.options import DataOptions, flag
 from trainkit.seeds import generator
 
 SCENE_VIEWS = 100
@@ -40,6 +42,12 @@ class PosedViews:
         parts = hold_out(torch.zeros(len(self), dtype=torch.long))
         fitted, held = (PosedViews(self.images[part].to(device), self.cameras[part].to(device)) for part in parts)
         return fitted, held
+
+
+def refuse_reading_flags(options: DataOptions) -> None:
+    for name in READING_FLAGS:
+        if getattr(options, name) is not None:
+            raise UserError(f"{flag(name)} does not apply to views, which their own files list: leave it out")
 
 
 def scene_views(rig: Rig, side: int, all_around: bool) -> PosedViews:

@@ -14,14 +14,16 @@ from torch import Tensor
 
 from models.distances import Gaussian
 from trainkit.data.images import Framing, open_image
+from trainkit.data.roster import roster_of
 from trainkit.data.sets import ImageSet, load_unlabelled
+from trainkit.data.sources.listing import Listing, Source
 from trainkit.errors import UserError, blame, one_line
 from trainkit.run.checkpoints import WEIGHTS_ONLY
-from trainkit.run.samples import UNFINISHED
 from trainkit.store.files import digest
-from trainkit.store.weights import weights_digest
+from trainkit.store.weights import model_fingerprint
 from trainkit.tasks.backbones import build_classifier, open_pretrained, untrained
 from trainkit.tasks.features import Extractor, extractor_of
+from trainkit.tasks.samples import UNFINISHED
 
 LARGEST_DEFAULT_SIDE = 512  # no feature network sees more
 
@@ -61,7 +63,7 @@ def _inception(weights: str | None, device: torch.device) -> FeatureNetwork:
     except Exception as error:  # those of urllib, pickle and torch
         fix = f"download {URL_INCEPTION_V3} and give it as --inception-weights, or use --features facebook/dinov2-small"
         raise UserError(f"cannot load Inception's weights ({one_line(error)[:120]}): {fix}") from error
-    identity = weights_digest(model)
+    identity = model_fingerprint(model)
     extractor = Extractor(lambda images: model(images.contiguous())[0], 2048, identity)
     resizing = "the whole image, bilinear as in TensorFlow 1, to 299 pixels"
     return FeatureNetwork(extractor, {"features": "inception", "weights": weights or "published", "resizing": resizing})
@@ -128,3 +130,11 @@ def _images_in(path: Path) -> Path:
     if inner := [grid.parent for grid in sorted(path.glob("*/grid.png")) if grid.with_name("results.json").exists()]:
         raise UserError(f"{path} holds several sets of samples: give one at a time, such as {inner[0]}")
     return path
+
+
+def samples_fingerprint(images: ImageSet) -> str:
+    """Of what `read_samples` gives."""
+    if isinstance(images.items, NpzImages):
+        return digest(images.items.checksum)
+    unlabelled = Listing(images.items, np.zeros(len(images.items), np.int64))
+    return roster_of(Source(unlabelled, None, (), "", "")).fingerprint

@@ -1,5 +1,6 @@
 """Images encoded once into tokens on disk, so that a training step needs no encoder."""
 
+import hashlib
 import math
 import os
 import zlib
@@ -18,9 +19,10 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from models.vqvae import VQVAE
-from trainkit.data.bad_images import count_bad, too_many, with_stand_ins
+from trainkit.data.bad_images import Tally, replace_bad
 from trainkit.data.batches import Noise
 from trainkit.data.images import BadImage, open_image
+from trainkit.data.roster import PIECE, checksums_of
 from trainkit.data.sets import ImageData, ImageSet
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.job import on_main
@@ -28,6 +30,7 @@ from trainkit.launch.options import DataOptions
 from trainkit.seeds import generator
 from trainkit.store.cache import load_cached, save_cached, writable_or_temporary
 from trainkit.store.files import FORMAT_VERSION, cache_dir, digest
+from trainkit.store.weights import model_fingerprint
 from trainkit.tasks.var import fingerprint
 
 MAX_SHARDS = 128  # of a split; each is an open file
@@ -49,6 +52,7 @@ class TokenSet:
     labels: Tensor
     streamed: bool = False  # a batch is a few copies from the page cache, which needs no loader workers
     rows: np.ndarray | None = None  # each example's row of the shards and the labels, if some images are bad
+    bad: Tally = field(default_factory=Tally)
     shards: list[np.ndarray] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -119,19 +123,29 @@ def cached_tokens(
     train_name = f"train-{crops}-flip" if flip else f"train-{crops}"
     train = _encode(accelerator, _Views(data.train, flip), tokenizer, folder / train_name, crops, workers)
     val = _encode(accelerator, _Views(data.val, False), tokenizer, folder / "val", 1, workers)
-    return _mended(*train, max_bad_share, training=True), _mended(*val, max_bad_share, training=False)
+    train_set = _without_bad(*train, max_bad_share, training=True)
+    val_set = _without_bad(*val, max_bad_share, training=False)
+    return train_set, val_set
 
 
 def _cache_folder(home: Path, data: ImageData, tokenizer: VQVAE) -> Path:
-    """Named from the data's content. Format 1 named it from the data's place and times, and such a one is linked to."""
-    settings = fingerprint(tokenizer), data.train.framing.key, data.train.random_crop
-    folder = home / digest(FORMAT_VERSION, data.content or data.revision, *settings)
-    old = home / digest(FORMAT_VERSION, data.revision, *settings)
-    if os.path.isdir(old) and not os.path.isdir(folder):
-        with suppress(OSError):
-            folder.unlink(missing_ok=True)
-            folder.symlink_to(old.name)
-        return old
+    """Named from the two fingerprints. One that an earlier release named is linked to."""
+    framing = data.train.framing.key, data.train.random_crop
+    folder = home / digest(FORMAT_VERSION, data.fingerprint, model_fingerprint(tokenizer), *framing)
+    if os.path.isdir(folder) or not os.path.isdir(home):
+        return folder
+    splits = [data.train.items] if data.held_out else [data.train.items, data.val.items]
+    content = digest(data.identity, hashlib.sha256(checksums_of(splits, PIECE).clip(min=0).data).hexdigest())
+    settings = fingerprint(tokenizer), *framing
+    for old in (home / digest(FORMAT_VERSION, name, *settings) for name in (content, data.revision)):
+        # Their names miss some edits, so only the first fingerprint that asks for one may have it.
+        if os.path.isdir(old) and not any(
+            link.is_symlink() and link.readlink().name == old.name for link in home.iterdir()
+        ):
+            with suppress(OSError):
+                folder.unlink(missing_ok=True)
+                folder.symlink_to(old.name)
+            return old
     return folder
 
 
@@ -192,13 +206,9 @@ def _encode(
     return TokenSet(all_paths, size, views.images.labels.cpu()), dict(sorted(all_faults))
 
 
-def _mended(tokens: TokenSet, faults: dict[int, tuple[str, str]], share: float, training: bool) -> TokenSet:
-    """A bad image gets the stand-in that it would get without the cache, or is left out of the evaluation."""
+def _without_bad(tokens: TokenSet, faults: dict[int, tuple[str, str]], share: float, training: bool) -> TokenSet:
     if not faults:
         return tokens
-    named = dict(faults.values())
-    if reason := too_many(named, len(tokens), share):
-        raise UserError(reason)
-    count_bad(named, training)
     is_bad = np.isin(np.arange(len(tokens)), list(faults))
-    return replace(tokens, rows=with_stand_ins(is_bad) if training else np.flatnonzero(~is_bad))
+    rows, bad = replace_bad(is_bad, dict(faults.values()), share, training)
+    return replace(tokens, rows=rows, bad=bad)

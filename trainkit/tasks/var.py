@@ -18,8 +18,8 @@ from trainkit.errors import UserError, blame, say
 from trainkit.run.checkpoints import drafting
 from trainkit.run.state import Run
 from trainkit.store.files import digest, publish, read_json
-from trainkit.store.pretrained import hub_file, is_hub_name, read_tensors, without_prefixes
-from trainkit.store.weights import copy_weights, load_model, model_folder, save_model
+from trainkit.store.weights import copy_weights, is_hub_name, load_model, model_fingerprint, model_folder, save_model
+from trainkit.tasks.pretrained import hub_file, read_tensors, without_prefixes
 
 OFFICIAL_REPOSITORY = "FoundationVision/var"
 OFFICIAL_TOKENIZER = "vae_ch160v4096z32.pth"
@@ -123,8 +123,8 @@ def is_training_checkpoint(name: str | None) -> bool:
     return bool(name and _locate(name).is_file() and "trainer" in read_tensors(_locate(name)))
 
 
-def start_from(source: VAR, model: VAR) -> None:
-    """Copy a transformer's weights, with new class embeddings if the classes differ."""
+def start_from(source: VAR, model: VAR) -> str:
+    """Copy a transformer's weights, with new class embeddings if the classes differ. Returns its fingerprint."""
     for name in ("depth", "shared_aln", "attn_l2_norm", "patch_nums", "vocab_size", "z_channels"):
         theirs, ours = getattr(source.config, name), getattr(model.config, name)
         if theirs != ours:
@@ -134,6 +134,7 @@ def start_from(source: VAR, model: VAR) -> None:
     same_count = source.config.num_classes == model.config.num_classes
     copy_weights(source, model, fresh=() if same_names and same_count else ("class_emb.",))
     model.class_emb.weight.data[-1] = source.class_emb.weight.data[-1]  # "no class" means what it did
+    return model_fingerprint(source)
 
 
 def find_tokenizer(vae: str | None, transformer: str | None, scales: tuple[int, ...] | None, smoke: bool) -> VQVAE:
@@ -148,13 +149,19 @@ def find_tokenizer(vae: str | None, transformer: str | None, scales: tuple[int, 
     return model.eval().requires_grad_(False)
 
 
+def is_tokenizer_of(run: Path, tokenizer: VQVAE) -> bool:
+    stored = read_json(run / "run.json")
+    if "vae" in stored.get("sources", {}):
+        return stored["sources"]["vae"] == model_fingerprint(tokenizer)
+    return str(stored.get("data_identity")).endswith(fingerprint(tokenizer))
+
+
 def own_tokenizer(run: Path) -> VQVAE | None:
     """The copy that a run keeps. One of format 1 has it only beside its saved models."""
-    identity = str(read_json(run / "run.json").get("data_identity"))
     for folder in (run / "tokenizer", run / "best" / "tokenizer", run / "model" / "tokenizer"):
         with suppress(UserError):
             tokenizer = load_model(folder, VQVAE).requires_grad_(False)
-            if identity.endswith(fingerprint(tokenizer)):
+            if is_tokenizer_of(run, tokenizer):
                 say(f"note: the run goes on with its own copy of the tokenizer, {folder}")
                 return tokenizer
     return None
@@ -176,7 +183,7 @@ def save_var(model: VAR, folder: Path, tokenizer: VQVAE) -> None:
 
 
 def fingerprint(tokenizer: VQVAE) -> str:
-    """Changes with the tokenizer's settings or any of its weights, and not with the file that they came from."""
+    """The name by which earlier releases' runs and token caches know their tokenizer."""
     weights = hashlib.sha256()
     for _, parameter in sorted(tokenizer.named_parameters()):
         weights.update(parameter.detach().cpu().contiguous().numpy().tobytes())

@@ -9,8 +9,8 @@ import numpy as np
 
 from trainkit.data.images import EXTENSIONS, HEIC, can_read_heic
 from trainkit.data.sources.cifar import is_cifar_archive, read_cifar_archive
-from trainkit.data.sources.folders import read_folder, read_tree
-from trainkit.data.sources.listing import NONE, READING_FLAGS, Listing, Reading, Source, some
+from trainkit.data.sources.folders import read_tree
+from trainkit.data.sources.listing import NONE, READING_FLAGS, Reading, Source, some
 from trainkit.data.sources.named import NAMES, read_named, sets_in
 from trainkit.data.sources.scan import count, is_image, sort_out, stretches, walk
 from trainkit.data.sources.shards import read_parquet, table_files

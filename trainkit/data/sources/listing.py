@@ -32,8 +32,8 @@ class Source:
     train: Listing
     val: Listing | None
     classes: tuple[str, ...]  # empty for unlabelled images
-    identity: str  # survives copying the data elsewhere; a resumed run checks it
-    revision: str  # changes whenever a file is touched; decoded caches are keyed by it
+    identity: str  # from names and sizes; runs that have no manifest know their data by it
+    revision: str  # changes whenever a file is touched, which a fingerprint's sample can miss; it expires caches
     unseen_classes: tuple[str, ...] = ()  # those that the set's authors reserve for few-shot evaluation
     remarks: tuple[str, ...] = ()  # notes and warnings, to print
 

@@ -50,10 +50,10 @@ def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(visible, key=lambda entry: unicodedata.normalize("NFC", entry.name))
 
 
-def stretches(root: Path, parts: Parts = ()) -> Iterator[Stretch]:
+def stretches(root: Path, parts: Parts = (), depth: int = 0) -> Iterator[Stretch]:
     """Every file that is not hidden, in sorted order. Each folder begins with a stretch that has no names."""
     folder = root.joinpath(*parts)
-    if len(parts) > MAX_DEPTH:
+    if depth + len(parts) > MAX_DEPTH:
         raise UserError(f"{folder} is nested more than {MAX_DEPTH} folders deep: is there a loop of links?")
     yield Stretch(parts, [])
     for is_folder, entries in groupby(visible_entries(folder), os.DirEntry.is_dir):
@@ -62,11 +62,12 @@ def stretches(root: Path, parts: Parts = ()) -> Iterator[Stretch]:
             yield Stretch(parts, names)
             continue
         for name in names:
-            yield from stretches(root, (*parts, name))
+            yield from stretches(root, (*parts, name), depth)
 
 
-def walk(folder: Path) -> Iterator[Path]:
-    for parts, names in stretches(folder):
+def walk(folder: Path, depth: int = 0) -> Iterator[Path]:
+    """`depth` is that of `folder` itself, and counts towards MAX_DEPTH."""
+    for parts, names in stretches(folder, depth=depth):
         yield from (folder.joinpath(*parts, name) for name in names)
 
 

@@ -52,6 +52,19 @@ class ImageColumn:
             return str(self.base / cell.replace("\\", "/"))
         return Encoded(f"in row {row} of {self.name}", cell or b"")
 
+    def sizes(self) -> np.ndarray:
+        """Of each row's bytes, from Arrow's offsets alone. 0 for a row that holds a path."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        column = self.table.data.column(0)
+        if pa.types.is_struct(column.type) and "bytes" in column.type.names:
+            column = pc.struct_field(column, "bytes")
+        if not (pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)):
+            return np.zeros(len(self), np.int64)
+        sizes = pc.binary_length(column).fill_null(0).to_numpy().astype(np.int64)
+        return sizes if self.rows is None else sizes[self.rows]
+
 
 class Joined:
     """Several columns as one."""
@@ -66,6 +79,10 @@ class Joined:
     def __getitem__(self, row: int) -> Item:
         part = bisect_right(self.starts, row) - 1
         return self.parts[part][row - self.starts[part]]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.concatenate([part.sizes() for part in self.parts])
 
 
 def read_hub(repository: str, root: Path | None, reading: Reading | None = None) -> Source:

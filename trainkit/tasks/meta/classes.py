@@ -3,7 +3,7 @@
 import random
 import unicodedata
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,16 @@ from PIL.Image import Resampling
 from torch import Tensor
 
 from models.meta import MetaConfig
+from trainkit import aliases
+from trainkit.data.finding import DataRequest
+from trainkit.data.loading import load_data
 from trainkit.data.sources.named import NAMES, sets_in
 from trainkit.errors import UserError, blame
-from trainkit.launch.options import DataOptions
-from trainkit.run.inputs import load_images
 from trainkit.tasks.meta.config import Recipe
 
 CELEB_MIN_IMAGES = 20  # upstream drops people with fewer
 LUMA = (0.299, 0.587, 0.114)  # Pillow's weights
+__getattr__ = aliases.lookup(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Pool:
     reserved: tuple[str, ...]  # the classes that the set's authors keep for meta-testing
     identity: str
     split_by_user: bool = False  # the reserved classes are those of evaluation splits, and are never trained on
+    data: Any = None  # the ImageData, without its pixels
 
 
 def overrules_folder(config: Mapping[str, Any], folder: str) -> bool:
@@ -43,13 +46,13 @@ def overrules_folder(config: Mapping[str, Any], folder: str) -> bool:
     return dataset in NAMES and list(sets_in(Path(folder).expanduser())) != [dataset]
 
 
-def load_pool(accelerator: Accelerator, options: DataOptions, config: MetaConfig, dataset: str) -> Pool:
+def read_pool(accelerator: Accelerator, request: DataRequest, config: MetaConfig, dataset: str) -> Pool:
     """Every split of `--data` together, since here it is classes that are held out, not images."""
     if config.x_c not in (1, 3):
         raise UserError(f"x_c is {config.x_c}, and images have 1 or 3 channels")
     pad = dataset.startswith("casia")  # handwriting is centred on white, not cropped
-    settings = dict(labelled=True, training=False, few_shot=True, resample=Resampling.BILINEAR, pad=pad)
-    data = load_images(accelerator, options, config.x_w, **settings)
+    settings: dict[str, Any] = dict(labelled=True, training=False, few_shot=True, resample=Resampling.BILINEAR, pad=pad)
+    data = load_data(accelerator, request, config.x_w, **settings)
     if data.train.pixels is None or data.val.pixels is None:
         gib = (len(data.train) + len(data.val)) * 3 * config.x_w**2 / 2**30
         raise UserError(f"episodes are drawn from memory, and --data takes {gib:.1f} GiB: raise --max-device-gib")
@@ -65,7 +68,8 @@ def load_pool(accelerator: Accelerator, options: DataOptions, config: MetaConfig
     members = {data.classes[c]: rows[c] for c in dict.fromkeys(in_files.tolist()) if len(rows[c]) >= least}
     reserved = tuple(name for name in data.unseen_classes if name in members)
     split_by_user = bool(reserved) and not data.held_out
-    return Pool(pixels.permute(0, 3, 1, 2), members, data.classes, reserved, data.identity, split_by_user)
+    data = replace(data, train=replace(data.train, pixels=None), val=replace(data.val, pixels=None))
+    return Pool(pixels.permute(0, 3, 1, 2), members, data.classes, reserved, data.identity, split_by_user, data)
 
 
 def split_classes(pool: Pool, recipe: Recipe, tasks: int) -> dict[str, list[str]]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from models.meta import MetaConfig
 from trainkit.errors import UserError, blame, say
-from trainkit.launch.presets import MAX_DEPTH, find_preset, parse_yaml, read_yaml, whole
+from trainkit.tasks.presets import MAX_DEPTH, find_preset, parse_yaml, read_yaml, whole
 
 # Keys that are other names for options of the scripts.
 AS_OPTIONS = {

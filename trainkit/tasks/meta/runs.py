@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from models.meta import LEARNERS, MetaConfig
 from trainkit.errors import UserError, blame, say
-from trainkit.launch.presets import read_yaml
 from trainkit.run.checkpoints import newest_checkpoint, step_of
 from trainkit.store.files import read_json
-from trainkit.store.pretrained import read_tensors, without_prefixes
 from trainkit.store.weights import model_folder
 from trainkit.tasks.meta.config import AS_OPTIONS, typed
+from trainkit.tasks.presets import read_yaml
+from trainkit.tasks.pretrained import read_tensors, without_prefixes
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class SavedRun:
     step: int
     options: dict[str, Any]  # the trainer's; empty for upstream's runs
     data_identity: str = ""
+    data_fingerprint: str = ""
 
 
 def upstream_checkpoints(folder: Path) -> dict[int, Path]:
@@ -54,7 +55,8 @@ def _read_ours(folder: Path, unfinished: bool) -> SavedRun:
         _check_allowed(folder, step, stored["total_steps"], unfinished)
     else:
         raise UserError(f"{folder} has no checkpoint yet")
-    return SavedRun(config, read_tensors(weights / "model.safetensors"), step, options, stored.get("data_identity", ""))
+    data = stored.get("data_identity", ""), stored.get("data_fingerprint", "")
+    return SavedRun(config, read_tensors(weights / "model.safetensors"), step, options, *data)
 
 
 def _read_upstreams(folder: Path, unfinished: bool) -> SavedRun:

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -14,7 +13,7 @@ SCRIPT = "fit_triplane.py"
 
 
 def hand_over_to_direct_fit() -> bool:
-    """If `--data` has a transforms.json, run that script with the same flags, and return True."""
+    """If `--data` has a transforms.json, this process becomes that script, with the same flags. Else False."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--data", "--data_path", "--data-path", nargs="?")
     data = parser.parse_known_args()[0].data
@@ -25,5 +24,4 @@ def hand_over_to_direct_fit() -> bool:
     if script is None:
         sys.exit(f"error: {data} has a transforms.json, which {SCRIPT} fits: run that with the same flags")
     say(f"note: {data} has a transforms.json, so {SCRIPT} fits its planes directly")
-    runpy.run_path(script, run_name="__main__")
-    return True
+    os.execv(sys.executable, [sys.executable, script, *sys.argv[1:]])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from models.pixels import psnr, ssim, to_pixels
@@ -18,7 +19,7 @@ from models.triplane.model import Triplane
 from models.triplane.stage import orbit_rays
 from trainkit.errors import UserError
 from trainkit.store.files import replacing
-from trainkit.store.pictures import plot_captioned, save_gif
+from trainkit.store.pictures import plot_captioned
 
 RAYS_AT_ONCE = 8192
 POINTS_AT_ONCE = 2**18
@@ -166,3 +167,12 @@ def save_mesh(scene: Scene, resolution: int, device: torch.device, path: Path) -
     with replacing(path) as draft:
         mesh.export(draft)
     return {"vertices": len(corners), "faces": len(faces)}
+
+
+def save_gif(frames: Tensor, path: Path) -> None:
+    """(frames, 3, height, width) uint8 as a looping GIF, with small frames enlarged."""
+    zoom = max(1, 128 // frames.shape[2])
+    pixels = frames.cpu().permute(0, 2, 3, 1).repeat_interleave(zoom, 1).repeat_interleave(zoom, 2).numpy()
+    first, *rest = map(Image.fromarray, pixels)
+    with replacing(path) as draft:
+        first.save(draft, save_all=True, append_images=rest, duration=100, loop=0)

@@ -1,5 +1,6 @@
 """transforms.json, the direct fit, its renderer, and render_triplane.py."""
 
+import copy
 import json
 import math
 
@@ -230,3 +231,27 @@ def test_photos_that_are_stored_sideways_keep_their_up_and_a_sideways_walk_looks
         view.pose.copy_(torch.cat([wobble, torch.tensor([[place / 17], [0], [0]])], 1))
     assert find_stage(views, [], [], None).centre == pytest.approx((0.5, 0, 2), abs=0.05)
     assert "do not look at one place" in capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def told(tmp_path_factory):
+    """The model of a fit that is told what it would otherwise decide."""
+    folder = tmp_path_factory.mktemp("told")
+    flags = ["--exact", "--warmup-steps", 0, "--scene", "place", "--up", 1, 0, 0]
+    launch(SCRIPT, "--smoke", "--fit-steps", 40, *flags, "--output-dir", folder)
+    return tk.load_model(folder, Planes)
+
+
+def test_an_exact_fit_marks_no_space_as_empty(told):
+    assert told.occupied.all()
+    skipping = copy.deepcopy(told)
+    skipping.find_empty_space()
+    assert not skipping.occupied.all()
+
+
+def test_scene_overrules_a_plain_backdrop(told):
+    assert told.config.surroundings
+
+
+def test_up_becomes_the_stages_third_axis(told):
+    assert told.config.axes()[2].tolist() == [1, 0, 0]

@@ -29,7 +29,7 @@ def test_the_adaptive_weight_is_that_of_the_whole_batch(accelerator, tmp_path, p
     discriminator = Discriminator(8, 32)
     model.load_state_dict(load_file(tmp_path / "checkpoints" / "step-5" / "model.safetensors"))
     discriminator.load_state_dict(load_file(tmp_path / "checkpoints" / "step-5" / "model_1.safetensors"))
-    train = tk.load_images(accelerator, tk.DataOptions(data="digits"), 8).train
+    train = tk.load_data(accelerator, tk.DataRequest("digits"), 8).train
     images = train.take(*global_batch(42, 6, len(train), 32)).images
     targets = images / 127.5 - 1
     reconstruction, _ = model(images)
@@ -76,7 +76,7 @@ def test_eval_only_scores_a_run_and_an_upstream_file_alike(accelerator, tmp_path
     output = launch(SCRIPT, *flags, "--init-from", "upstream.pth", "--pn", "1_2_3_4", cwd=tmp_path)
     (theirs,) = map(results, (tmp_path / "runs" / "evaluations").iterdir())
     assert "overlap with its training images cannot be ruled out" in output
-    data = tk.load_images(accelerator, tk.DataOptions(data="digits"), 8)
+    data = tk.load_data(accelerator, tk.DataRequest("digits"), 8)
     images = data.train.joined(data.val).pixels.permute(0, 3, 1, 2)
     pixels = to_pixels(tk.load_model(tmp_path / "run", VQVAE)(images)[0])
     error = (pixels.double() - images).square().mean().item()

@@ -1,10 +1,11 @@
 import csv
+import runpy
 import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
-from launching import assert_same_weights, contents, launch, metrics, refusal, results, weights
+from launching import ROOT, assert_same_weights, contents, launch, metrics, refusal, results, weights
 from PIL import Image
 
 import trainkit as tk
@@ -31,7 +32,7 @@ def test_smoke_learns_the_digits_and_fills_the_run_folder(trained):
 
 @pytest.mark.parametrize(("processes", "batch"), [(1, 50), (2, 32), (3, 21), (3, 1000)])
 def test_a_saved_model_scores_the_same_on_any_processes_and_batch(trained, accelerator, tmp_path, processes, batch):
-    val = tk.load_images(accelerator, tk.DataOptions(data="digits"), 8).val
+    val = tk.load_data(accelerator, tk.DataRequest("digits"), 8).val
     logits = tk.load_model(trained, ResNet)(val.pixels.permute(0, 3, 1, 2))
     flags = ["--eval-only", "--init-from", trained, "--data", "digits", "--val-batch-size", batch]
     launch(SCRIPT, *flags, "--output-dir", tmp_path, processes=processes)
@@ -142,3 +143,14 @@ def test_the_default_folder_follows_the_experiment(tmp_path):
 )
 def test_bad_input_gets_one_line(flags, processes, cause):
     assert cause in refusal(SCRIPT, "--smoke", *flags, processes=processes)
+
+
+def test_the_faster_recipe_has_its_own_batch_length_and_learning_rate(monkeypatch):
+    monkeypatch.setattr("sys.argv", [SCRIPT, "--recipe", "faster"])
+    options = runpy.run_path(ROOT / "scripts" / SCRIPT)["read_options"]()
+    assert (options.batch_size, options.epochs, options.base_lr, options.stem) == (1000, 7, 0.19, "whitening")
+
+
+def test_the_faster_recipe_learns(tmp_path):
+    launch(SCRIPT, "--smoke", "--recipe", "faster", "--log-every", 1, "--output-dir", tmp_path)
+    assert metrics(tmp_path)[0]["lr"] == 0.19 and results(tmp_path)["accuracy"] > 0.8

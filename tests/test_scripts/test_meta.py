@@ -9,8 +9,8 @@ import yaml
 from launching import contents, launch, metrics, refusal, results, weights
 
 from models.meta import MetaConfig
-from trainkit import DataOptions, derive_seed
-from trainkit.tasks.meta.classes import load_pool
+from trainkit import DataRequest, derive_seed, digest
+from trainkit.tasks.meta.classes import read_pool
 from trainkit.tasks.meta.config import typed
 from trainkit.tasks.meta.episodes import Stream, draw_episodes
 from trainkit.tasks.meta.runs import load_learner
@@ -88,7 +88,7 @@ def test_the_score_is_the_mean_over_episodes_for_any_processes_batch_or_bites(ru
 
     stored = results(run, "run.json")["options"]["config"]
     config = typed(MetaConfig, stored)
-    pool = load_pool(accelerator, DataOptions(data="digits"), config, "digits")
+    pool = read_pool(accelerator, DataRequest("digits"), config, "digits")
     stream = Stream(config, derive_seed(42, "scoring"), "meta-train", "cpu", pool, stored["meta_train_classes"])
     losses = load_learner(run)(draw_episodes(stream, range(23))).loss.detach().view(23, 3, 2).numpy()
     assert one["loss_by_task/train"] == pytest.approx(losses.mean((0, 2)), rel=1e-5)
@@ -141,3 +141,9 @@ def test_the_smoke_preset_learns_its_classes_and_the_scorer_shows_the_overfittin
     scored = scores(tmp_path, "--meta-test", "--episodes", 128)
     assert scored["acc/train"] > 0.6  # chance is a third
     assert scored["acc_gap"] > scored["acc_gap_ci95"]
+
+
+def test_new_classes_are_all_scored_as_meta_test_classes(run):
+    launch(SCORE, "-l", run, "--new-classes", "--episodes", 4)
+    (scored,) = map(results, (run / "evaluations").iterdir())
+    assert scored["split"] == digest({"test": list("0123456789")}) and "acc/train" not in scored

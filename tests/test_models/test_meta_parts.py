@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_map_only
 
 import trainkit as tk
 from models.meta import MetaConfig
-from trainkit.launch.presets import PRESETS
 from trainkit.tasks.meta.classes import Pool, load_pool, split_classes
 from trainkit.tasks.meta.config import KNOWN, Recipe, overridden, read_config, typed
 from trainkit.tasks.meta.episodes import Stream, draw_episodes, rotate
 from trainkit.tasks.meta.runs import build_learner
+from trainkit.tasks.presets import PRESETS
 
 CPU = torch.device("cpu")
 TINY = dict(tasks=5, train_shots=2, test_shots=3, x_c=1, x_h=16, x_w=16, hidden_dim=16, qk_dim=4, v_dim=4, y_vocab=5)

@@ -156,3 +156,9 @@ def test_what_cannot_be_scored_is_named(tmp_path):
         with pytest.raises(UserError, match=cause):
             read_samples(str(tmp_path / name), None)
     assert "at least 4" in refusal(SCRIPT, "--smoke", "--samples", tmp_path / "three.npz")
+
+
+def test_reference_images_scores_against_that_many(digit_folders, tmp_path):
+    flags = ["--smoke", "--samples", digit_folders, "--data", digit_folders, "--reference-images", 50]
+    launch(SCRIPT, *flags, "--output-dir", tmp_path)
+    assert (results(tmp_path)["reference_examples"], results(tmp_path)["recall"]) == (50, 1)  # each is a sample too

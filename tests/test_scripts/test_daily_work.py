@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from launching import contents, launch, refusal, results
+from launching import FAKE_TRACKERS, contents, launch, refusal, results
 from PIL import Image
 
 import trainkit as tk
@@ -17,24 +17,6 @@ from models.quantiser import VQVAEConfig
 from models.var import VAR, VARConfig
 from models.vqvae import VQVAE
 from trainkit.tasks.imagegpt import load_imagegpt, save_imagegpt
-
-# Accelerate's own two trackers, over stand-ins for their packages that print what they are asked.
-FAKE_TRACKERS = """
-import json, sys, types, uuid
-from unittest.mock import MagicMock
-import accelerate.tracking as tracking
-tracking.get_available_trackers = lambda: [tracking.LoggerType.WANDB, tracking.LoggerType.MLFLOW]
-def started(kind):
-    def start(**settings):
-        run = MagicMock()
-        run.info.run_id = settings.get("run_id") or uuid.uuid4().hex
-        print(kind, json.dumps({"id": run.info.run_id, **settings}, default=str), flush=True)
-        return run
-    return start
-sys.modules["wandb"] = MagicMock(init=started("wandb"))
-sys.modules["mlflow"] = mlflow = MagicMock(start_run=started("mlflow"))
-mlflow.utils.validation.MAX_PARAM_VAL_LENGTH = mlflow.utils.validation.MAX_PARAMS_TAGS_PER_BATCH = 500
-"""
 
 
 def test_a_resumed_run_continues_its_tracker_runs_and_results_carry_their_settings(tmp_path):

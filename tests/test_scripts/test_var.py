@@ -251,3 +251,18 @@ VAR.forward = report
     hidden = seen[0.3] == 10
     assert seen[0].max() == 9 and (seen[1] == 10).all()
     assert hidden.mean() == pytest.approx(0.3, abs=0.04) and (seen[0.3] == seen[0])[~hidden].all()
+
+
+def test_twd_shrinks_the_decayed_weights_alone(tmp_path):
+    for decay in (0, 10):
+        flags = [*QUICK, "--max-steps", 1, "--tlr", 0.01, "--twd", decay, "--output-dir", tmp_path / str(decay)]
+        launch("train_var.py", *flags)
+    plain, decayed = weights(tmp_path / "0"), weights(tmp_path / "10")
+    name = "blocks.0.ffn.fc1.weight"
+    assert (decayed[name].norm() / plain[name].norm()).item() == pytest.approx(0.9, abs=0.01)
+    assert torch.equal(decayed["pos_1LC"], plain["pos_1LC"])
+
+
+def test_vfast_compiles_the_encoder_in_its_mode():
+    prelude = "torch.compile = lambda call, mode: print('compiled', type(call.__self__).__name__, mode) or call"
+    assert "compiled Encoder max-autotune" in launch("train_var.py", *QUICK, "--vfast", 2, prelude=prelude)

@@ -213,7 +213,7 @@ def test_other_bytes_under_the_same_names_and_sizes_are_noticed(tmp_path):
     assert "warning: 1 images have changed" in launch(*TEMPLATE, "--data", "a", "--stop-after", 1, cwd=tmp_path)
     write(tmp_path / "b", 100)
     output = launch(*TEMPLATE, "--data", "b", cwd=tmp_path)
-    assert "resuming" not in output and "unfinished run runs/template-a-" in output
+    assert "resuming" not in output and "unfinished run" not in output
 
     write(tmp_path / "a", 100)
     assert "--max-bad-share 1" in refusal(*TEMPLATE, "--data", "a", cwd=tmp_path)

@@ -63,7 +63,7 @@ def test_we_load_transformers_model_with_its_biases(from_hub, tmp_path, monkeypa
         torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
         (tmp_path / "model.safetensors").unlink()
         monkeypatch.setattr(
-            "trainkit.store.pretrained.hf_hub_download", lambda _, name: (tmp_path / name).resolve(True)
+            "trainkit.tasks.pretrained.hf_hub_download", lambda _, name: (tmp_path / name).resolve(True)
         )
     tokens, ours = torch.randint(7, (3, 16)), load_imagegpt("someone/imagegpt" if from_hub else tmp_path)
     torch.testing.assert_close(ours(tokens), their_logits(theirs, tokens), atol=1e-4, rtol=0)
@@ -197,3 +197,22 @@ def test_a_model_whose_palette_does_not_fit_is_refused(model, tmp_path):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"clusters": [[0, 0, 0]]}))
     with pytest.raises(tk.UserError, match=r"needs \(7, 3\)"):
         load_imagegpt(tmp_path)
+
+
+def test_a_temperature_near_zero_samples_the_likeliest_colours(run, tmp_path):
+    launch("sample_imagegpt.py", "--model", run, "--samples", 2, "--temperature", 1e-6, "--output-dir", tmp_path)
+    model, tokens = load_imagegpt(run), torch.zeros(1, 64, dtype=torch.long)
+    for position in range(64):
+        tokens[0, position] = model(tokens)[0, position].argmax()
+    samples = np.stack([Image.open(file) for file in tmp_path.glob("samples/*")])
+    assert (samples == model.paint(tokens).permute(0, 2, 3, 1).numpy()).all()
+
+
+def test_an_untrained_probe_ignores_the_models_weights(run, tmp_path):
+    other = load_imagegpt(run)
+    other.wte.weight.data.zero_()
+    save_imagegpt(other, tmp_path / "other")
+    for name, model in {"a": run, "b": tmp_path / "other"}.items():
+        flags = ["--smoke", "--untrained", "--iterations", 20, "--model", model, "--output-dir", tmp_path / name]
+        launch("probe_imagegpt.py", *flags)
+    assert results(tmp_path / "a")["test_by_layer"] == results(tmp_path / "b")["test_by_layer"]

@@ -103,7 +103,7 @@ def test_a_step_runs_on_the_meta_device(side):
 def test_the_recipe_learns_and_its_augmented_score_is_that_of_six_views(accelerator, tmp_path):
     launch(*FAST, "--flip", "--tta", "--output-dir", tmp_path / "run", processes=2)
     val, model = (
-        tk.load_images(accelerator, tk.DataOptions(data="digits"), 16).val,
+        tk.load_data(accelerator, tk.DataRequest("digits"), 16).val,
         tk.load_model(tmp_path / "run", SpeedNet),
     )
     padded, logits = TF.pad(val.pixels.permute(0, 3, 1, 2), 1, padding_mode="reflect"), 0

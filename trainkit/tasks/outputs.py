@@ -1,18 +1,21 @@
 """The output folder of a job that trains nothing. No result in it is overwritten by a different one."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate import Accelerator
 
+from trainkit.data.finding import DataRequest
 from trainkit.data.sources.listing import READING_FLAGS
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.job import on_main
 from trainkit.launch.options import DataOptions, LaunchOptions, TrainOptions
-from trainkit.launch.parsing import was_typed
+from trainkit.launch.parsing import with_preset
+from trainkit.run.inputs import data_request
 from trainkit.run.naming import RUNS, as_word, command_digest, output_folder, same_place, script_name
+from trainkit.run.record import read_record, run_of
 from trainkit.store.files import digest, read_json, remove_drafts, replacing, set_aside
 from trainkit.store.weights import model_folder
 
@@ -24,15 +27,10 @@ def claim_output(accelerator: Accelerator, options: LaunchOptions, names: tuple[
     moved aside.
     """
     folder = output_folder(accelerator, options)
-    return on_main(accelerator, _claim, folder, names, command_digest(options), inputs)
+    return on_main(accelerator, claim_names, folder, names, command_digest(options), inputs)
 
 
-def unclaimed(folder: Path, names: tuple[str, ...]) -> Path:
-    """A released name: `claim_output` for any command of this script."""
-    return _claim(folder, names, command="")
-
-
-def _claim(folder: Path, names: tuple[str, ...], command: str, inputs: str = "") -> Path:
+def claim_names(folder: Path, names: tuple[str, ...], command: str, inputs: str = "") -> Path:
     """A hidden file has a line `command:inputs name` for each name that this script wrote. Empty stands for any."""
     mark = folder / f".{script_name()}-output"
     with blame(f"--output-dir {folder}", OSError, ValueError):
@@ -56,17 +54,24 @@ def _claim(folder: Path, names: tuple[str, ...], command: str, inputs: str = "")
     return folder
 
 
-def evaluation_folders(
+class Evaluation(NamedTuple):
+    model: Path
+    folder: Path  # claimed, for the output
+    options: Any  # with the model's own flip and way of reading data, unless others were typed
+    request: DataRequest  # its data then knows which images the model was trained on
+
+
+def start_evaluation(
     accelerator: Accelerator,
     options: TrainOptions,
     subject: str,
     names: tuple[str, ...] = ("results.json", "confusion.png"),
     locate: Callable[[str], Path] = model_folder,
-) -> tuple[Path, Path]:
-    """The saved model that the options point to, and a claimed folder for `names`: what it makes of `subject`.
+) -> Evaluation:
+    """The saved model that the options point to, and a folder for `names`: what the model makes of `subject`.
 
     That is `--output-dir`, unless it is a run, whose own results must stay: then a folder under its evaluations/.
-    The options take on the run's way of reading its data. Waits for all processes.
+    Waits for all processes.
     """
     given = Path(options.output_dir).expanduser() if options.output_dir else None
     if given and (given / "run.json").exists():
@@ -79,10 +84,13 @@ def evaluation_folders(
         saved = locate(str(options.init_from or output_folder(accelerator, options)))
         home = saved.parent if (saved.parent / "run.json").exists() else RUNS
 
-    run = _run_of(saved.resolve())
-    options.memo["scored_run"] = run
-    if run:
-        read_as_before(options, read_json(run / "run.json").get("options", {}))
+    record = read_record(saved)
+    if run := run_of(saved):
+        options = with_preset(options, as_read_before(options, read_json(run / "run.json").get("options", {})))
+    trained_with = {"white_level": record.white_level, "flip": record.flip}
+    known = {name: value for name, value in trained_with.items() if value is not None and hasattr(options, name)}
+    options = with_preset(options, known)
+    request = replace(data_request(options), manifest=record.manifest, identity=record.data_identity, resumes=False)
 
     # Any option of the script's own may change a score, as --tta does, though it is free in training.
     own = {name: value for name, value in asdict(options).items() if name not in TrainOptions.__dataclass_fields__}
@@ -90,27 +98,13 @@ def evaluation_folders(
     command = digest(saved.resolve(), subject, own, command_digest(options))
     if given is None or given in (saved, home):
         folder = home / "evaluations" / f"{saved.name}-{as_word(subject)}-{command[:8]}"
-        return saved, on_main(accelerator, _claim, folder, (), command)
+        return Evaluation(saved, on_main(accelerator, claim_names, folder, (), command), options, request)
     if getattr(options, "predict", None):
-        names = ("predictions.csv",)
-    return saved, on_main(accelerator, _claim, given, names, command)
+        names = ("predictions.csv", "results.json")
+    return Evaluation(saved, on_main(accelerator, claim_names, given, names, command), options, request)
 
 
-def scored_identity(options: TrainOptions) -> str:
-    """After `evaluation_folders`: what identified the data of the model's run. Empty for a model without one."""
-    run = options.memo["scored_run"]
-    return str(read_json(run / "run.json").get("data_identity")) if run else ""
-
-
-def _run_of(model: Path) -> Path | None:
-    """The run whose model/ or best/ this is, perhaps under finished/step-N/."""
-    folder = model.parent.parent.parent if model.parent.parent.name == "finished" else model.parent
-    return folder if model.name in ("model", "best") and (folder / "run.json").exists() else None
-
-
-def read_as_before(options: DataOptions, stored: Mapping[str, Any]) -> None:
-    """Take a run's `--white-level`, and for its own data its other flags too, unless they were typed."""
-    same_data = same_place(options.data, stored.get("data"))
-    for name in ("white_level", *(READING_FLAGS if same_data else ())):
-        if not was_typed(options, name) and stored.get(name) is not None:
-            setattr(options, name, stored[name])
+def as_read_before(options: DataOptions, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a run's options: its `--white-level`, and for its own data the other flags that say how to read it."""
+    names = ("white_level", *(READING_FLAGS if same_place(options.data, stored.get("data")) else ()))
+    return {name: stored[name] for name in names if stored.get(name) is not None}

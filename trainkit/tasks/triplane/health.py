@@ -15,6 +15,7 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from trainkit.errors import say
+from trainkit.launch.options import LaunchOptions
 
 BANDWIDTH_BYTES = 2**25  # a little over one of DDP's buckets
 
@@ -83,8 +84,8 @@ def describe_processes(accelerator: Accelerator, step_seconds: float) -> list[di
     return gather_object([mine | {"step_seconds": round(step_seconds, 3), "peak_mib": round(peak / 2**20)}])
 
 
-def say_table(rows: list[dict[str, Any]]) -> None:
-    lines = [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    padded = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-    say("\n".join(["", *padded, ""]))
+def avoid_old_mps(options: LaunchOptions) -> None:
+    """For a script that trains through `grid_sample`. Call it before `accelerator_settings`."""
+    if torch.backends.mps.is_available() and torch.__version__ < "2.13" and not options.cpu:
+        say("note: MPS cannot train through grid_sample before torch 2.13, so this runs on the CPU")
+        options.cpu = True

@@ -13,11 +13,6 @@ from huggingface_hub import hf_hub_download
 from trainkit.errors import UserError, one_line
 
 
-def is_hub_name(name: str, parts: int) -> bool:
-    """Whether `name` has the form owner/repository (2 parts) or owner/repository/file (3), and is no local path."""
-    return bool(re.fullmatch("/".join([r"\w[\w.-]*"] * parts), name)) and not Path(name.split("/")[0]).exists()
-
-
 def hub_file(repository: str, *names: str) -> Path:
     """The first of `names` that the repository has, downloaded into the hub's cache."""
     for name in names:

@@ -7,67 +7,20 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from backbones import MODELS, saved
 from huggingface_hub import ModelCard
 from launching import assert_same_weights, launch, metrics, refusal, results, weights
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from sklearn.linear_model import LogisticRegression
 
-from models.imagegpt import ImageGPT, ImageGPTConfig
 from trainkit.data.images import Framing, read_square
 from trainkit.errors import UserError
 from trainkit.tasks.backbones import build_classifier, open_pretrained
+from trainkit.tasks.features import extractor_of
 from trainkit.tasks.heads import FeatureSet, fit_head, some_of_each
-from trainkit.tasks.imagegpt import save_imagegpt
 
 SCRIPT = "finetune_classifier.py"
-TINY = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.2)
-CROPPED = dict(size={"shortest_edge": 40}, crop_size={"height": 32, "width": 32})
-SQUARE = {"height": 32, "width": 32}
-
-
-def timm_model(architecture, **arguments):
-    settings = dict(input_size=[3, 32, 32], crop_pct=0.8, interpolation="bicubic", mean=[0.4] * 3, std=[0.3] * 3)
-    config = hf.TimmWrapperConfig(architecture=architecture, pretrained_cfg=settings, model_args=arguments or None)
-    return hf.TimmWrapperForImageClassification(config), None
-
-
-# A backbone without a head and with an unused token, a fixed size, batch norm, BGR, two heads, and timm's kinds.
-MODELS = {
-    "dinov2": lambda: (
-        hf.Dinov2Model(hf.Dinov2Config(image_size=32, patch_size=8, **TINY)),
-        hf.BitImageProcessor(**CROPPED),
-    ),
-    "vit": lambda: (
-        hf.ViTForImageClassification(hf.ViTConfig(image_size=32, patch_size=8, **TINY)),
-        hf.ViTImageProcessor(size=SQUARE),
-    ),
-    "resnet": lambda: (
-        hf.ResNetForImageClassification(hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])),
-        hf.ConvNextImageProcessor(size={"shortest_edge": 32}, crop_pct=0.8),
-    ),
-    "bgr": lambda: (
-        hf.ViTModel(hf.ViTConfig(image_size=32, patch_size=8, **TINY)),
-        hf.MobileViTImageProcessor(**CROPPED),
-    ),
-    "distilled": lambda: (
-        hf.DeiTForImageClassificationWithTeacher(hf.DeiTConfig(image_size=32, patch_size=8, **TINY)),
-        hf.DeiTImageProcessor(size={"height": 40, "width": 40}, crop_size=SQUARE),
-    ),
-    "timm-resnet": lambda: timm_model("test_resnet"),
-    "timm-vit": lambda: timm_model("test_vit", img_size=32, depth=1),
-}
-
-
-def saved(kind, folder):
-    if kind == "imagegpt":
-        save_imagegpt(ImageGPT(ImageGPTConfig(8, 8, 32, 1, 2)), folder)
-        return folder
-    network, processor = MODELS[kind]()
-    network.save_pretrained(folder)
-    if processor:
-        processor.save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -255,3 +208,27 @@ def test_a_model_that_cannot_serve_gets_one_line(tmp_path):
     file.write_bytes(b"cut")
     with pytest.raises(UserError, match="cannot load"):
         build_classifier(open_pretrained(str(file.parent)), ["a", "b"])
+
+
+def test_an_average_of_the_weights_is_not_scored_on_its_training_images(digit_folders, tmp_path):
+    launch(SCRIPT, "--smoke", "--data", digit_folders, "--ema", 0.9, "--max-steps", 2, "--output-dir", tmp_path / "run")
+    published = shutil.copytree(tmp_path / "run" / "model", tmp_path / "published")
+    launch(SCRIPT, "--eval-only", "--model", published, "--data", digit_folders, "--output-dir", tmp_path / "out")
+    scores = [(results(tmp_path / name)["examples"], results(tmp_path / name)["accuracy"]) for name in ("run", "out")]
+    assert scores[0] == scores[1]
+
+
+@pytest.mark.parametrize("change", ["statistics", "config", "head"])
+def test_cached_features_belong_to_one_backbone(tmp_path, change):
+    def identity(classes):
+        return extractor_of(build_classifier(open_pretrained(str(tmp_path)), classes)).identity
+
+    saved("resnet", tmp_path)
+    before = identity(["a", "b"])
+    if change == "statistics":
+        state = load_file(tmp_path / "model.safetensors")
+        state["resnet.embedder.embedder.normalization.running_var"][-1] = 2
+        save_file(state, tmp_path / "model.safetensors", metadata={"format": "pt"})
+    elif change == "config":
+        hf.ResNetConfig.from_pretrained(tmp_path, hidden_act="gelu").save_pretrained(tmp_path)
+    assert (identity(["c", "d", "e"]) == before) == (change == "head")

@@ -2,20 +2,22 @@
 
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
+from zipfile import ZipFile
 
 import torch
 from accelerate import Accelerator
+from numpy.lib.format import write_array_header_1_0
 from torch import Tensor
 
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.job import on_main
 from trainkit.run.folder import lock_folder
-from trainkit.store.files import read_json, write_json
-from trainkit.store.pictures import writing_npz
+from trainkit.store.files import read_json, replacing, write_json
 
 UNFINISHED = ".unfinished"  # in the output folder; claim this name too, so that another command's is never resumed
 
@@ -94,3 +96,12 @@ def _finish(samples: Samples, shown: int, npz: Path | None) -> Tensor:
                 shutil.copyfileobj(file, array)
     shutil.rmtree(samples.folder)
     return first.view(shown, samples.side, samples.side, 3).permute(0, 3, 1, 2)
+
+
+@contextmanager
+def writing_npz(path: Path, count: int, side: int) -> Iterator[IO[bytes]]:
+    """An .npz whose `arr_0` is (count, side, side, 3) uint8. Write each image's bytes in turn; none stays in memory."""
+    header = {"descr": "|u1", "fortran_order": False, "shape": (count, side, side, 3)}
+    with replacing(path) as draft, ZipFile(draft, "w") as npz, npz.open("arr_0.npy", "w", force_zip64=True) as array:
+        write_array_header_1_0(array, header)
+        yield array

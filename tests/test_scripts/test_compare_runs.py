@@ -1,0 +1,117 @@
+"""compare_runs.py, on folders that are written by hand and on real runs."""
+
+import csv
+import json
+import sys
+
+import pytest
+from launching import ROOT, command, launch, results
+from PIL import Image
+from released import using
+
+SCRIPT = ROOT / "scripts" / "compare_runs.py"
+
+
+def fake_run(folder, accuracy, identity="abc", **options):
+    folder.mkdir(parents=True)
+    options = {"data": "photos", "output_dir": str(folder), "log_every": len(folder.name), **options}
+    stored = {"format_version": 1, "script": "train_cifar", "options": options, "data_identity": identity}
+    (folder / "run.json").write_text(json.dumps(stored))
+    (folder / "metrics.jsonl").write_text('{"step": 1, "loss": 2.0}\n{"step": 2, "loss": 1.0}\n{"step": 3, "lo')
+    if accuracy:
+        (folder / "results.json").write_text(json.dumps({"accuracy": accuracy, "steps": 2, "by_class": [1]}))
+
+
+def compared(cwd, *words):
+    printed = command(sys.executable, SCRIPT, *words, cwd=cwd)
+    with (cwd / "comparison" / "comparison.csv").open() as file:
+        return printed, list(csv.DictReader(file))
+
+
+def test_three_seeds_at_two_rates_are_two_rows(tmp_path):
+    for rate, accuracies in {0.1: (0.7, 0.8, 0.9), 0.01: (0.5, 0.5, 0.8)}.items():
+        for seed, accuracy in enumerate(accuracies):
+            fake_run(tmp_path / "runs" / f"{rate}-{seed}", accuracy, base_lr=rate, seed=seed, data=f"copy-{seed}")
+    printed, rows = compared(tmp_path, "runs")
+    assert [list(row)[:4] for row in rows] == [["base_lr", "seeds", "accuracy", "accuracy_std"]] * 2
+    figures = {row["base_lr"]: (float(row["accuracy"]), float(row["accuracy_std"])) for row in rows}
+    assert figures["0.1"] == pytest.approx((0.8, 0.1))
+    assert figures["0.01"] == pytest.approx((0.6, ((0.01 + 0.01 + 0.04) / 2) ** 0.5))
+    assert "| 0.1     | 0 1 2 | 0.8 ± 0.1  |" in printed
+    assert (tmp_path / "comparison" / "comparison.md").read_text() in printed
+    assert Image.open(tmp_path / "comparison" / "comparison.png").width > 500
+
+
+def test_unfinished_runs_other_data_and_odd_names_stay_apart(tmp_path):
+    fake_run(tmp_path / "a", 0.5, seed=0, note="=cmd|x", ini=-1.0)
+    fake_run(tmp_path / "b", None, seed=1, note="=cmd|x", ini=-1.0)
+    fake_run(tmp_path / "c", 0.9, "other contents", seed=2, note="=cmd|x", ini=-1.0)
+    fake_run(tmp_path / "d", 0.7, seed=0, note="$\\bad{<b>", ini=2.0)
+    printed, rows = compared(tmp_path, *"abcda")
+    assert [row["accuracy"] for row in rows] == ["0.5", "", "0.9", "0.7"]
+    assert (rows[1]["state"], rows[0]["note"], rows[0]["ini"]) == ("unfinished, at step 2", "'=cmd|x", "-1")
+    assert rows[0]["data"] != rows[2]["data"] and r"=cmd\|x" in printed and r"\<b\>" in printed
+
+
+def add_to_run(folder, **entries):
+    (folder / "run.json").write_text(json.dumps(results(folder, "run.json") | entries))
+
+
+@pytest.mark.parametrize(
+    ("column", "options", "entries"),
+    [
+        ("dropout", {"dropout": 0.1}, {}),
+        ("data", {}, {"data_fingerprint": "other pixels"}),
+        ("init_from", {}, {"sources": {"init_from": "trained further"}}),
+        ("init_from", {}, {"sources": {}}),
+        ("code", {}, {"script_copy": "code/train_cifar-edited.py"}),
+        ("history", {}, {"history": [{"from_step": 0, "total_steps": 1}, {"from_step": 1, "total_steps": 2}]}),
+    ],
+)
+def test_runs_that_may_differ_in_more_than_the_seed_stay_apart(tmp_path, column, options, entries):
+    for seed in range(3):
+        fake_run(tmp_path / "runs" / str(seed), 0.5, seed=seed, init_from="start", **options if seed == 2 else {})
+        add_to_run(tmp_path / "runs" / str(seed), data_fingerprint="same", sources={"init_from": "same"})
+    add_to_run(tmp_path / "runs" / "2", **entries)
+    _, rows = compared(tmp_path, "runs")
+    assert [list(row)[:2] for row in rows] == [[column, "seeds"]] * 2
+    assert [row["seeds"] for row in rows] == ["0 1", "2"]
+
+
+@pytest.fixture(scope="module")
+def seeds(tmp_path_factory):
+    """Real runs, of which the third was extended to the length of the others. Each has been scored again."""
+    root = tmp_path_factory.mktemp("seeds")
+    for seed, steps in [(1, 2), (2, 2), (3, 1), (3, 2)]:
+        launch("train_cifar.py", "--smoke", "--max-steps", steps, "--seed", seed, "--output-dir", root / str(seed))
+    for seed in (1, 2):
+        launch("train_cifar.py", "--smoke", "--eval-only", "--output-dir", root / str(seed))
+    return root
+
+
+def test_an_extended_run_is_no_seed_of_a_fresh_one(seeds, tmp_path):
+    _, rows = compared(tmp_path, seeds)
+    assert [(row["seeds"], row["history"]) for row in rows] == [("1 2", ""), ("3", "at step 1: total_steps 1 to 2")]
+    assert float(rows[0]["loss"]) == pytest.approx(sum(results(seeds / name)["loss"] for name in "12") / 2)
+
+
+def test_evaluations_of_different_models_stay_apart(seeds, tmp_path):
+    _, rows = compared(tmp_path, *seeds.glob("*/evaluations/*"))
+    assert len({row["model"] for row in rows}) == 2
+
+
+def test_released_seeds_share_a_row_only_on_the_same_pixels(releases, tmp_path):
+    old = releases["d69fd4e"]
+    for seed, shade in enumerate([0, 0, 100]):
+        for index in range(20):
+            (tmp_path / "data" / str(index % 2)).mkdir(parents=True, exist_ok=True)
+            Image.new("L", (8, 8), shade + index).save(tmp_path / "data" / str(index % 2) / f"{index}.bmp")
+        flags = ["--smoke", "--data", "data", "--batch-size", 8, "--max-steps", 1, "--seed", seed]
+        launch(old / "scripts" / "template.py", *flags, "--log-dir", f"runs/{seed}", prelude=using(old), cwd=tmp_path)
+    assert [row["seeds"] for row in compared(tmp_path, "runs")[1]] == ["0 1", "2"]
+
+
+def test_neither_torch_nor_trainkit_is_imported(seeds, tmp_path):
+    blocked = "import sys, runpy; sys.modules.update(torch=None, trainkit=None); del sys.argv[0]"
+    program = f"{blocked}; runpy.run_path(sys.argv[0], run_name='__main__')"
+    assert "written to" in command(sys.executable, "-c", program, SCRIPT, seeds, cwd=tmp_path)
