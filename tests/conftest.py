@@ -52,7 +52,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def accelerator():
     from accelerate import Accelerator
 
