@@ -32,7 +32,7 @@ INCIDENTAL |= {"max_device_gib", "val_batch_size", "stop_after", "log_every", "e
 INCIDENTAL |= {"save_minutes", "keep_checkpoints", "report_to", "project", "run_name", "mixed_precision", "override"}
 INCIDENTAL |= {"fingerprints"}
 MODEL_OPTIONS = ("init_from", "vae", "clusters", "perceptual")
-NOT_FIGURES = ("step", "steps", "epoch", "examples", "num_processes")
+NOT_FIGURES = ("step", "steps", "epoch", "examples", "num_processes", "micro_batches", "gathered_batch")
 NOT_CURVES = ("lr", "wd", "stage")
 MOST_PANELS = 9
 MOST_POINTS = 2000
@@ -144,6 +144,10 @@ def read_run(folder: Path) -> Run | None:
         fingerprints = fingerprints_of_run(folder, stored)
         settings["code"] = Path(stored.get("script_copy") or "").stem.rpartition("-")[2]
         settings["history"] = history_of(folder, stored)
+        # Training depends on these two, and not on the processes or --grad-accum as such.
+        count = settings.pop("grad_accum", 1) * (results or {}).get("num_processes", 1)
+        settings["micro_batches"] = stored.get("history", [{}])[-1].get("micro_batches", count)
+        settings["gathered_batch"] = (results or {}).get("gathered_batch")
     else:
         fingerprints = {"model": None} | options.get("fingerprints", {})
         settings["code"] = fingerprints.pop("code", "")

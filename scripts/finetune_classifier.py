@@ -125,6 +125,7 @@ def fit_head_first(run: tk.Run, options: Options, model: Classifier, train: Feat
     tk.say(f"the head alone: accuracy {run.state['head_accuracy']:.4g}")
 
 
+@torch.random.fork_rng([])
 def augment(options: Options, images: Tensor, targets: Tensor, side: int, step: int, first: int) -> list[Tensor]:
     """torchvision draws from the global stream, so that is seeded from each image's place in the whole batch."""
     changes: list[Any] = [v2.RandomResizedCrop(side, scale=(options.crop_scale, 1))]
@@ -219,7 +220,7 @@ def train(accelerator: Accelerator, options: Options) -> None:
         for group in optimizer.param_groups:
             group["lr"] = factor * peaks[group["name"]]
 
-        for number, batch in enumerate(micro_batches, accelerator.process_index * options.grad_accum):
+        for number, batch in zip(micro_batches.numbers, micro_batches, strict=True):
             inputs = batch.images
             targets = (batch.labels[:, None] == torch.arange(len(data.classes), device=inputs.device)).float()
             if not options.freeze:

@@ -90,7 +90,7 @@ def main() -> None:
             group["lr"] = lr
 
         for batch in micro_batches:
-            # EDIT: your augmentation, with random numbers from batch.noise, and your loss
+            # EDIT: your augmentation and your loss. Any random numbers may be drawn here.
             images = tk.crop_and_flip(batch.images, batch.noise, options.shift, flip=False)
             with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
                 loss = F.cross_entropy(net(images), batch.labels)

@@ -50,7 +50,7 @@ class Options(tk.TrainOptions):
     wd: float = option(1e-4, "weight decay, on all that SGD trains", "--weight-decay", low=0)
     label_smoothing: float = option(0.0, "share of each label that is spread over all classes", low=0, high=1)
     stem: Literal["imagenet", "cifar", "whitening"] = option("imagenet", "cifar is 3x3 and keeps the resolution")
-    norm: Literal["batch", "group"] = option("batch", "group makes training independent of the process count")
+    norm: Literal["batch", "group"] = option("batch", "group makes training independent of the micro-batches")
     width: int = option(64, "channels of the first stage", low=4, high=1024)
     crop_padding: int = option(4, "pixels that an image may shift by in training", low=0, high=1024)
     flip: bool = option(True, "mirror half of the training images")

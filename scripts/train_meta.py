@@ -59,7 +59,7 @@ class Options(tk.TrainOptions):
     eval_iters: int = option(32, "batches in an evaluation", low=1, free=True)
     meta_train_classes: list[str] = option([], "names, or a file of them; by default all the others", free=True)
     meta_test_classes: list[str] = option([], "the same; with neither list, the original's split", free=True)
-    frozen_bn: bool = option(False, "batch norm keeps its statistics, so the process count and bites do not matter")
+    frozen_bn: bool = option(False, "batch norm keeps its statistics, so the number of micro-batches does not matter")
     config: dict[str, Any] = field(init=False, default_factory=dict)  # the other keys, resolved; stored with the run
 
 

@@ -6,6 +6,7 @@ from trainkit.data.batches import Noise, check_warm_up, eval_loader, index_loade
 from trainkit.data.finding import DataRequest
 from trainkit.data.loading import load_data
 from trainkit.data.options import parse_options
+from trainkit.data.roster import files_fingerprint
 from trainkit.data.screening import drop_unreadable
 from trainkit.data.sets import Batch, ImageData, ImageSet, hold_out, load_unlabelled
 from trainkit.errors import UserError, blame, say, say_table
@@ -21,6 +22,7 @@ from trainkit.run.metrics import log_evaluation, log_picture, record
 from trainkit.run.naming import as_word, needs_first_weights, output_folder, resumed_config, resumed_run
 from trainkit.run.record import read_record
 from trainkit.run.state import Run
+from trainkit.run.whole_batch import example_noise, gather_with_gradients, mean_count
 from trainkit.seeds import derive_seed, generator, sample_noise
 from trainkit.store.files import digest, folder_name, replacing, write_json
 from trainkit.store.pictures import plot_captioned, plot_lines, save_grid, save_image
@@ -57,11 +59,14 @@ __all__ = [
     "end_step",
     "eval_loader",
     "evaluation_due",
+    "example_noise",
+    "files_fingerprint",
     "find_run",
     "finish_job",
     "finish_run",
     "flag",
     "folder_name",
+    "gather_with_gradients",
     "generator",
     "hold_out",
     "index_loader",
@@ -72,6 +77,7 @@ __all__ = [
     "load_weights",
     "log_evaluation",
     "log_picture",
+    "mean_count",
     "model_fingerprint",
     "needs_first_weights",
     "on_main",

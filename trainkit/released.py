@@ -129,6 +129,7 @@ def open_run(
     )
     run = start_run(accelerator, options, model, total_steps, steps_per_epoch, described, **settings)
     run.bad_images |= TALLY
+    run.by_process = True
     return run
 
 

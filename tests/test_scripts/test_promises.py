@@ -5,28 +5,37 @@ from launching import ROOT, after_step, assert_same_weights, launch, results
 
 from trainkit.check.promises import Trial, exact_metrics, exact_resume, same_training
 
-# Each row: flags for a run of six steps, then those that switch off what depends on the process count.
+# Flags for a run of six steps that switch on what could depend on the processes.
 ROWS = {
-    "template.py": ("--shift 1", ""),
-    "train_cifar.py": ("--crop-padding 1 --flip --base-lr 0.01", "--norm group"),
-    "train_cifar.py --recipe fast": ("--crop-padding 1 --flip --tta --base-lr 0.02", "--norm group"),
-    "finetune_classifier.py": ("--flip --rand-augment 5 --mixup 1 --ema 0.5 --balance --backbone-lr 1e-3", ""),
-    "pretrain_imagegpt.py": ("--flip --resid-pdrop 0.1 --hidden-size 64 --samples 2", "--resid-pdrop 0"),
-    "pretrain_imagegpt.py --optimizer muon": ("", ""),
-    "train_vqvae.py": ("--hflip --revive-every 2 --lr 1e-3", ""),
-    "train_vqvae.py --recipe sharp": ("--adversarial 1 --revive-every 0 --lr 1e-3", ""),
-    "train_var.py": ("--hflip --drop-path 0.2 --pg 0.8 --pg0 0 --ls 0.1 --tblr 2e-3 --samples 2", "--drop-path 0"),
-    "train_var.py --optimizer muon": ("--samples 0 --tlr 1e-3", "--drop-path 0"),
-    "fit_triplane.py": ("--warmup-steps 0 --lr 0.01", ""),
+    "template.py": "--shift 1",
+    "train_cifar.py": "--crop-padding 1 --flip --base-lr 0.01",
+    "train_cifar.py --recipe fast": "--crop-padding 1 --flip --tta --base-lr 0.02",
+    "finetune_classifier.py": "--flip --rand-augment 5 --mixup 1 --ema 0.5 --balance --backbone-lr 1e-3",
+    "pretrain_imagegpt.py": "--flip --resid-pdrop 0.1 --attn-pdrop 0.1 --hidden-size 64 --samples 2",
+    "pretrain_imagegpt.py --optimizer muon": "",
+    "train_vqvae.py": "--hflip --revive-every 2 --lr 1e-3",
+    "train_vqvae.py --recipe sharp": "--adversarial 1 --revive-every 0 --lr 1e-3",
+    "train_var.py": "--hflip --drop-path 0.2 --pg 0.8 --pg0 0 --ls 0.1 --tblr 2e-3 --samples 2",
+    "train_var.py --optimizer muon": "--samples 0 --tlr 1e-3 --drop-path 0",
+    "fit_triplane.py": "--warmup-steps 0 --lr 0.01",
     "train_meta.py": (
-        "-mc performer -o favor_redraw=2|attn_loss_steps=4|distributed_loss_steps=4|lr_sched_args.step_size=2",
-        "--frozen-bn -mc oml -o optim=SGD|optim_args.lr=0.1",  # whose gradients are of the second order
+        "-mc performer -o favor_redraw=2|attn_loss_steps=4|distributed_loss_steps=4|lr_sched_args.step_size=2"
     ),
+}
+# Those with no batch norm and no random numbers in the loop.
+INDEPENDENT = ("template.py", "finetune", "pretrain_imagegpt.py --", "train_vqvae.py", "train_var.py --", "fit_")
+MORE_ROWS = {
+    "train_meta.py -mc tf": "-o tf_dropout=0.2",
+    "train_meta.py -mc oml": "-o optim=SGD|optim_args.lr=0.1",  # whose gradients are of the second order
+    "smoke_triplane.py": "",
+    "../examples/flow_matching.py": "",
+    "../examples/simclr.py": "",
+    "../examples/segmentation.py": "",
 }
 
 
 def trial_of(row, scratch, *more):
-    script, *flags = f"{row} --smoke {ROWS[row][0]}".split()
+    script, *flags = f"{row} --smoke {(ROWS | MORE_ROWS)[row]}".split()
     return Trial(ROOT / "scripts" / script, [*flags, *more], scratch)
 
 
@@ -38,18 +47,25 @@ def test_a_killed_run_resumes_to_the_same_bits_on_four_processes(row, bits, tmp_
     assert ("bytes_sent_per_step" in results(trial.unbroken(4))) == (bits < 32)
 
 
-@pytest.mark.parametrize("row", [*ROWS, "train_meta.py -mc tf"])
-def test_one_two_and_four_processes_train_and_score_alike(row, tmp_path):
-    if row in ROWS:
-        trial = trial_of(row, tmp_path, *ROWS[row][1].split())
-    else:
-        flags = ["--smoke", "-mc", "tf", "--frozen-bn", "-o", "tf_dropout=0"]
-        trial = Trial(ROOT / "scripts" / "train_meta.py", flags, tmp_path)
-    assert_ok(same_training(trial, 2, "--grad-accum", 2))
-    assert_ok(same_training(trial, 4))
+@pytest.mark.parametrize("row", ROWS | MORE_ROWS)
+def test_the_checker_finds_the_first_three_promises_kept(row, tmp_path):
+    trial = trial_of(row, tmp_path)
     assert_ok(exact_metrics(trial))
-    if row in ROWS:  # the transformer's key bias has no true gradient, so Adam moves it by rounding noise
-        assert_same_weights(trial.unbroken(1), trial.unbroken(4), tolerance=1e-4)
+    assert_ok(verdict := same_training(trial))
+    assert ("2 processes match 1 x 1" in verdict.reason) == row.startswith(INDEPENDENT), verdict.reason
+    assert ("the loss gathers" in verdict.reason) == ("simclr" in row) and "mixes examples" not in verdict.reason
+    if row in MORE_ROWS:
+        assert_ok(exact_resume(trial))
+
+
+@pytest.mark.parametrize("row", ["train_cifar.py", "train_var.py", "train_meta.py -mc tf", "finetune_classifier.py"])
+def test_four_micro_batches_train_alike_however_they_are_spread(row, tmp_path):
+    # The transformer's key bias has no true gradient, so Adam would move it by rounding noise.
+    trial = trial_of(row, tmp_path, *(["-o", "tf_dropout=0.2|optim=SGD|optim_args.lr=0.01"] if "meta" in row else []))
+    runs = [trial.launch(str(processes), processes, "--grad-accum", 4 // processes) for processes in (4, 2, 1)]
+    for other in runs[1:]:
+        assert_same_weights(runs[0], other, tolerance=1e-4)
+    assert [results(run)["micro_batches"] for run in runs] == [4] * 3
 
 
 def assert_ok(verdict):

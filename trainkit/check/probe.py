@@ -1,83 +1,203 @@
-"""What the checker plants in each process of a script: it notes the weights and the stated exceptions, and can kill."""
+"""What the checker plants in each process of a script: it notes what happens in each micro-batch, and can kill."""
 
 import os
 import signal
 import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+import torch.distributed as dist
+from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_leaves
 
+from trainkit.check.draws import Draws, switch_layers_off
+from trainkit.launch.devices import generator_states
 from trainkit.run import folder, loop
+from trainkit.run.micro_batches import MicroBatches
 from trainkit.run.state import Run
 
-NOTES = "probe.pt"  # in the run folder, once the run has finished
+NOTES = "probe.pt"  # in the run folder: the first process's notes. The others' are probe-RANK.pt
+SAMPLED = 2**16  # values that stand for a step's gradients
+COLLECTIVES = (
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_single",
+    "all_reduce",
+    "all_to_all",
+    "reduce_scatter",
+)
 
 
-def plant(threads: int, kill_at: int | None) -> None:
-    """Wrap three of trainkit's functions. The process dies when step `kill_at` is trained and not yet saved."""
+@dataclass
+class _Probe:
+    seen: set[str] = field(default_factory=set)  # facts about the whole run
+    steps: dict[int, dict[str, Any]] = field(default_factory=dict)
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    micro_batch: dict[str, Any] | None = None  # the notes on the one in hand
+    in_backward: bool = False
+
+
+class _PlainBatchNorm(_BatchNorm):
+    def _check_input_dim(self, input: Tensor) -> None:
+        """It takes any, as SyncBatchNorm does."""
+
+
+def plant(threads: int, kill_at: int | None, held: bool = False) -> None:
+    """The process dies when step `kill_at` is trained and not yet saved. For `held`, see draws.py."""
     torch.set_num_threads(threads)
-    notes: dict[str, Any] = {"exceptions": []}
-    start_run, end_step, finish_run = folder.start_run, loop.end_step, folder.finish_run
+    probe = _Probe()
+    _watch_micro_batches(probe, held)
+    _watch_accelerate(probe)
+    if held:
+        switch_layers_off()
+    start_run, end_step, stoppable = folder.start_run, loop.end_step, loop.stoppable
 
-    def opening(*args: Any, **settings: Any) -> Run:
+    def starting(*args: Any, **settings: Any) -> Run:
         run = start_run(*args, **settings)
-        notes["first_weights"] = _flat(run.model)
-        _watch_for_exceptions(notes["exceptions"])
+        probe.weights["first_weights"] = _flat(run.model.parameters())
+        _watch_model(probe, run)
         return run
 
     def ending(run: Run, **values: float) -> None:
         if run.progress.step == kill_at:
             os.kill(os.getpid(), signal.SIGKILL)
+        _write_notes(probe, run)
         end_step(run, **values)
 
-    def finishing(run: Run, **figures: Any) -> None:
-        if run.compression:
-            notes["exceptions"].append("quantised gradients, whose rounding depends on the processes")
-        notes["last_weights"] = _flat(run.model)
-        if run.accelerator.is_main_process:
-            torch.save(notes, run.folder / NOTES)
-        finish_run(run, **figures)
+    def evaluating(run: Run, batches: Any) -> Iterator[Any]:
+        for batch in stoppable(run, batches):
+            before = generator_states(run.accelerator.device)
+            yield batch
+            if before != generator_states(run.accelerator.device):
+                probe.seen.add("draws in evaluation")
 
-    wrappers = {"start_run": opening, "end_step": ending, "finish_run": finishing}
+    def finishing(run: Run, **metrics: Any) -> None:
+        _write_notes(probe, run)
+        finish_run(run, **metrics)
+
+    finish_run = folder.finish_run
+    wrappers = {"start_run": starting, "end_step": ending, "stoppable": evaluating, "finish_run": finishing}
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "trainkit":
             vars(module).update({key: wrapper for key, wrapper in wrappers.items() if key in vars(module)})
 
 
-def _flat(model: nn.Module) -> Tensor:
-    return torch.cat([parameter.detach().flatten().double() for parameter in model.parameters()])
+def _flat(tensors: Any) -> Tensor:
+    return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
 
 
-def _watch_for_exceptions(found: list[str]) -> None:
-    """A layer with weights that draws random numbers is dropout or its kin. Augmentation has no weights."""
-    batch_norm = F.batch_norm
-    streams: list[Tensor] = []
+def _moments(values: Any) -> list[float]:
+    """Of each tensor among them. The mean of these over equal micro-batches is that of the whole batch."""
+    leaves = [each for each in tree_leaves(values) if isinstance(each, Tensor) and each.numel()]
+    return [moment.item() for each in leaves for moment in (each.double().mean(), each.double().square().mean())]
 
-    def note(reason: str) -> None:
-        if reason not in found:
-            found.append(reason)
 
-    def watched_batch_norm(*args: Any, **settings: Any) -> Tensor:
-        if settings.get("training", args[5:6] == (True,)):
-            note("batch norm, whose statistics are each process's own")
-        return batch_norm(*args, **settings)
+def _watch_micro_batches(probe: _Probe, held: bool) -> None:
+    loop_over = MicroBatches.__iter__
 
-    def before(module: nn.Module, inputs: Any) -> None:
-        streams.append(torch.get_rng_state())
+    def watched(batches: MicroBatches) -> Iterator[Any]:
+        run = batches.run
+        step = probe.steps.setdefault(run.progress.step, {"micro_batches": {}})
+        for number, batch in zip(batches.numbers, loop_over(batches), strict=True):
+            notes: dict[str, Any] = {"batch": _moments(batch), "draws": [], "inputs": [], "outputs": [], "loss": []}
+            probe.micro_batch = notes
+            with Draws(run, held, notes["draws"]):
+                yield batch
+            probe.micro_batch = None
+            if notes["inputs"] or notes["loss"] or number not in step["micro_batches"]:  # not a loop that only counts
+                step["micro_batches"][number] = notes
 
-    def after(module: nn.Module, inputs: Any, output: Any) -> None:
-        drew = not torch.equal(streams.pop(), torch.get_rng_state())
-        if drew and module.training and next(module.parameters(), None) is not None:
-            note("dropout or other random numbers inside the model, which each process draws for itself")
+    MicroBatches.__iter__ = watched  # type: ignore[assignment]
 
-    vars(F)["batch_norm"] = watched_batch_norm
-    register_module_forward_pre_hook(before)
-    register_module_forward_hook(after, always_call=True)
+
+def _watch_model(probe: _Probe, run: Run) -> None:
+    def after_forward(model: nn.Module, inputs: Any, keywords: Any, outputs: Any) -> None:
+        notes = probe.micro_batch
+        if notes is None or probe.in_backward:
+            return
+        notes["inputs"] += _moments((inputs, keywords))
+        notes["outputs"] += _moments(outputs)
+        trained = [
+            each for each in tree_leaves(outputs) if isinstance(each, Tensor) and each.requires_grad and each.ndim
+        ]
+        if trained:  # how hard the loss pulls on each row
+            trained[0].register_hook(lambda pull: notes.update(pulls=pull.reshape(len(pull), -1).norm(dim=1)))
+
+    def before_step(optimizer: Any, *_: Any) -> None:
+        gradients = [each.grad for each in run.model.parameters() if each.grad is not None]
+        step = probe.steps.get(run.progress.step, {})
+        if gradients and "gradients" not in step:
+            values = _flat(gradients)
+            step["gradients"] = values[:: len(values) // SAMPLED + 1].clone()
+
+    run.model.register_forward_hook(after_forward, with_kwargs=True)
+    register_optimizer_step_pre_hook(before_step)
+
+
+def _watch_accelerate(probe: _Probe) -> None:
+    def before(owner: Any, name: str, note: Callable[..., None]) -> None:
+        original = getattr(owner, name)
+
+        def noted(*args: Any, **settings: Any) -> Any:
+            note(*args)
+            return original(*args, **settings)
+
+        setattr(owner, name, noted)
+
+    def note_gather(output: Any = None, rows: Any = None, *_: Any) -> None:
+        if probe.in_backward:
+            probe.seen.add("exchanges in backward")
+        elif probe.micro_batch and not probe.micro_batch["loss"] and getattr(rows, "ndim", 0) > 1:
+            probe.seen.add("gathers")
+
+    def note_wrapper(*_: Any) -> None:
+        if probe.micro_batch:
+            probe.seen.add("calls the prepared model")
+
+    def replace_sync_batch_norm(accelerator: Accelerator, model: nn.Module, *_: Any) -> None:
+        for layer in model.modules():
+            if isinstance(layer, nn.SyncBatchNorm):
+                layer.__class__ = _PlainBatchNorm  # type: ignore[assignment]
+                probe.seen.add("SyncBatchNorm")
+
+    def noted_backward(accelerator: Accelerator, loss: Tensor, **settings: Any) -> None:
+        if probe.micro_batch:
+            probe.micro_batch["loss"].append(loss.item())
+        probe.in_backward = True
+        backward(accelerator, loss, **settings)
+        probe.in_backward = False
+
+    backward = Accelerator.backward
+    Accelerator.backward = noted_backward
+    before(Accelerator, "prepare_model", replace_sync_batch_norm)
+    before(DistributedDataParallel, "forward", note_wrapper)
+    for name in COLLECTIVES:
+        if hasattr(dist, name):
+            before(dist, name, note_gather)
+
+
+def _write_notes(probe: _Probe, run: Run) -> None:
+    if run.progress.micro_batches_matter:
+        probe.seen.add("batch norm or random numbers")
+    notes = {"seen": sorted(probe.seen), "steps": probe.steps, **probe.weights}
+    notes["last_weights"] = _flat(run.model.parameters())
+    rank = run.accelerator.process_index
+    torch.save(notes, run.folder / (f"probe-{rank}.pt" if rank else NOTES))
 
 
 def read_notes(run_folder: Path) -> dict[str, Any]:
-    return torch.load(run_folder / NOTES, weights_only=True)
+    """The first process's, with every process's micro-batches, and the others' gradients beside its own."""
+    notes = torch.load(run_folder / NOTES, weights_only=True)
+    for path in run_folder.glob("probe-*.pt"):
+        for number, theirs in torch.load(path, weights_only=True)["steps"].items():
+            if step := notes["steps"].get(number):
+                step["micro_batches"] |= theirs["micro_batches"]
+                step["other_gradients"] = theirs.get("gradients")
+    return notes

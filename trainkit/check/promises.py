@@ -5,11 +5,21 @@ import os
 import shutil
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import torch
+
+from trainkit.check.causes import (  # noqa: F401
+    WEIGHT_TOLERANCE,
+    cause_of,
+    draws_differ,
+    first_difference,
+    first_stage,
+    unsynchronised,
+)
 from trainkit.check.jobs import Job
 from trainkit.check.probe import NOTES, plant, read_notes
 from trainkit.run.checkpoints import list_checkpoints
@@ -20,7 +30,6 @@ STEPS = 6
 PATIENCE = 900  # seconds for one launch
 SCORE_TOLERANCE = 1e-4  # relative, between two evaluations of the same weights
 LOSS_TOLERANCE = 1e-3  # relative, between two trainings
-WEIGHT_TOLERANCE = 0.02  # the distance between two trainings' weights, over the distance that they have moved
 # Bit-exact resume is promised on a CPU, and 16-bit rounding would hide a real difference.
 FIXED_FLAGS = ("--cpu", "--mixed-precision", "no", "--report-to", "none")
 
@@ -43,21 +52,24 @@ class Trial:
     scratch: Path
     warnings: list[str] = field(default_factory=list)  # that the script printed
 
-    def launch(self, name: str, processes: int, *more: object, kill_at: int | None = None) -> Path:
+    def launch(self, name: str, processes: int, *more: object, kill_at: int | None = None, held: bool = False) -> Path:
         folder = self.scratch / name
         length = ("--max-steps", STEPS, "--log-every", 2)
         argv = [self.script, *length, *self.flags, *more, *FIXED_FLAGS, "--output-dir", folder]
         threads = max(1, (os.cpu_count() or 1) // 4)  # the same in every launch, as sums depend on it
-        job = Job(argv, processes, partial(plant, threads, kill_at), cwd=Path.cwd())
+        job = Job(argv, processes, partial(plant, threads, kill_at, held), cwd=Path.cwd())
         try:
             job.finish(PATIENCE)
         except TimeoutError as error:
             raise LaunchFailed(f"on {_processes(processes)} it hangs: do all of them make the same calls?") from error
 
         lines = job.output.splitlines()
-        self.warnings += [line for line in lines if line.startswith("warning: ") and line not in self.warnings]
+        if not (more or held):  # or they may be about the checker's own changes
+            self.warnings += [line for line in lines if line.startswith("warning: ") and line not in self.warnings]
         if kill_at and -signal.SIGKILL in job.codes:
             return folder
+        if held and "is not finite" in job.output and (folder / NOTES).exists():
+            return folder  # without its batch norm it has diverged, and the steps before that still count
         if any(job.codes):
             errors = [line for line in lines if line.startswith("error: ") or "Error: " in line]
             raise LaunchFailed(f"on {_processes(processes)} it ends with: {(errors or lines or ['no message'])[-1]}")
@@ -100,29 +112,66 @@ def exact_metrics(trial: Trial) -> Verdict:
         return Verdict("not checked", "the script gives no scores to tk.log_evaluation")
     if difference := _difference(_results(one), _results(two), SCORE_TOLERANCE):
         cause = "Pass one row for each example to gather_for_metrics, inside the loop, and average only after it"
+        if "draws in evaluation" in read_notes(two)["seen"]:
+            cause = "The evaluation draws random numbers for a whole batch: draw them with tk.example_noise"
         return Verdict("FAILED", f"the same weights score differently on 1 and 2 processes ({difference}). {cause}")
     return Verdict("ok", "the same weights score the same on 1 and 2 processes")
 
 
 def same_training(trial: Trial, processes: int = 2, *more: object) -> Verdict:
-    one = trial.unbroken(1)
-    other = trial.launch(f"other-{processes}", processes, *more) if more else trial.unbroken(processes)
-    ours, theirs = read_notes(one), read_notes(other)
-    if theirs["exceptions"]:
-        return Verdict("not checked", f"the run uses {'; and '.join(theirs['exceptions'])}")
+    """Compares the processes with one that has as many micro-batches, and with one that has the batch whole."""
+    options = read_json(trial.unbroken(1) / "run.json")["options"]
+    remarks = []
+    if options["quantization_bits"] != 32:
+        remarks.append("gradients were sent exactly, as quantised ones depend on the number of processes")
+        trial = replace(trial, flags=[*trial.flags, "--quantization-bits", 32], scratch=trial.scratch / "exact")
+    spread = trial.launch(f"other-{processes}", processes, *more) if more else trial.unbroken(processes)
+    count = read_json(spread / "results.json")["micro_batches"]
+    accumulated = trial.launch(f"accumulated-{count}", 1, "--grad-accum", count)
+    two, alike, one = map(read_notes, (spread, accumulated, trial.unbroken(1)))
+    if "SyncBatchNorm" in two["seen"]:
+        remarks.append("SyncBatchNorm cannot run on a CPU, so plain batch norm took its place")
+    many = f"{processes} processes"
+    as_many = f"1 process x {count} micro-batches"
+    whole = f"1 x {options['grad_accum']}"
 
-    moved = (ours["last_weights"] - ours["first_weights"]).norm().item()
-    if moved == 0:
-        return Verdict("not checked", "the weights of the model given to tk.start_run did not move")
-    gap = (ours["last_weights"] - theirs["last_weights"]).norm().item() / moved
-    between = f"on 1 and {processes} processes"
-    if not gap <= WEIGHT_TOLERANCE:
-        cause = "Take random numbers from batch.noise, make the loss a mean over examples, and call the prepared model"
-        return Verdict("FAILED", f"the weights {between} differ by {gap:.0%} of their movement. {cause}")
-    if difference := _difference(_losses(one), _losses(other), LOSS_TOLERANCE):
-        cause = "Log through tk.record, and gather what you evaluate"
-        return Verdict("FAILED", f"the weights {between} agree, but not the logs ({difference}). {cause}")
-    return Verdict("ok", f"the weights {between} differ by {gap:.0e} of their movement")
+    def failed(reason: str) -> Verdict:
+        return Verdict("FAILED", "; ".join([reason, *remarks]))
+
+    if torch.equal(one["first_weights"], one["last_weights"]):
+        return failed("the weights of the model that tk.start_run was given do not move, so it trains nothing")
+    if reason := unsynchronised(two):
+        return failed(reason)
+    parts_at = first_difference(two, alike)
+    if parts_at is not None and (draws_differ(two, alike) or first_stage(two, alike, 1) == "inputs"):
+        return failed(
+            f"{many} differ from {as_many}: the same micro-batch gets other random numbers or inputs, as from "
+            "a generator that is seeded by the rank. Draw them inside the loop over micro-batches, from the global "
+            "generators or with tk.example_noise"
+        )
+
+    # Batch norm and dropout make the whole batch differ, and could hide a fault behind that.
+    whole_matches = first_difference(two, one) is None
+    words = f"{many} {'match' if whole_matches else 'differ from'} {whole}"
+    if not whole_matches:
+        held = [read_notes(trial.launch(f"held-{each}", each, held=True)) for each in (processes, 1)]
+        step = first_difference(*held)
+        if step is None:
+            words += ", and match it with batch norm and dropout in eval mode and the other random numbers held equal"
+        elif parts_at is None and first_stage(held[0], held[1], step) == "inputs":
+            words += ", as the script mixes examples, or draws arrays from NumPy, before it calls the model"
+        else:
+            return failed(
+                f"{words}, even without batch norm and dropout. At step {step} {cause_of(held[0], held[1], step)}"
+            )
+
+    if parts_at is not None and "gathers" not in two["seen"]:
+        return failed(f"{many} differ from {as_many}. At step {parts_at} {cause_of(two, alike, parts_at)}")
+    twin = accumulated if parts_at is None else trial.unbroken(1) if whole_matches else None
+    if twin and (difference := _difference(_losses(spread), _losses(twin), LOSS_TOLERANCE)):
+        return failed(f"the weights agree, but not the logs ({difference}). Log them through tk.record")
+    first = f"{many} match {as_many}" if parts_at is None else f"the loss gathers, so {as_many} differs, as it should"
+    return Verdict("ok", "; ".join([first, words, *remarks]))
 
 
 def exact_resume(trial: Trial, processes: int = 2) -> Verdict:
@@ -140,7 +189,7 @@ def exact_resume(trial: Trial, processes: int = 2) -> Verdict:
         return Verdict("FAILED", "it does not resume all of its state: call tk.resume last before the loop")
 
     if difference := _difference(_logs(whole, saved_at), _logs(broken, saved_at), 0):
-        cause = "Take random numbers from batch.noise, tk.generator or torch, and not from random or NumPy"
+        cause = "Something is not seeded from --seed: use the global generators inside the loop, or tk.generator"
         return Verdict("FAILED", f"two launches differ even before the resume ({difference}). {cause}")
     if difference := _difference(_ending(whole) | _logs(whole, total), _ending(broken) | _logs(broken, total), 0):
         cause = "Some state is not in the checkpoint: prepare or register it, or keep it in run.state, before tk.resume"
@@ -157,7 +206,15 @@ def _processes(count: int) -> str:
 
 def _steady(figures: Mapping[str, Any]) -> dict[str, Any]:
     """Without what depends on the clock or on the launch."""
-    varying = ("_per_second", "seconds", "num_processes", "bytes_sent_per_step", "settings")
+    varying = (
+        "_per_second",
+        "seconds",
+        "num_processes",
+        "micro_batches",
+        "gathered_batch",
+        "bytes_sent_per_step",
+        "settings",
+    )
     return {name: value for name, value in figures.items() if not name.endswith(varying)}
 
 
@@ -171,8 +228,9 @@ def _logs(folder: Path, last_step: float) -> dict[str, Any]:
 
 
 def _losses(folder: Path) -> dict[str, Any]:
-    """An accuracy is left out, as rounding can move it by a whole example."""
-    return {name: value for name, value in _logs(folder, math.inf).items() if "loss" in name or "L_" in name}
+    """An accuracy is left out, as rounding can move it by a whole example. Evaluation is the first promise's."""
+    logs = _logs(folder, math.inf).items()
+    return {name: value for name, value in logs if ("loss" in name or "L_" in name) and not name.startswith("val_")}
 
 
 def _ending(folder: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from trainkit.data.bad_images import Faults
 from trainkit.data.sets import ImageSet
+from trainkit.data.torch_datasets import Collate, as_examples
 from trainkit.errors import UserError, end_workers, say, say_once
 from trainkit.launch.options import DataOptions, TrainOptions
 from trainkit.launch.parsing import was_typed
@@ -30,7 +31,7 @@ class Noise(IntEnum):
     MIRROR = 2
     DROP_LABEL = 3
     CACHED_CROP = 4  # which of an image's encoded crops is used
-    SPARE_1 = 5  # nothing of ours reads these two
+    SPARE_1 = 5  # nothing of ours reads these two, and they alone are not 0.5 in evaluation
     SPARE_2 = 6
     ALTERNATING = 7  # below 0.5 in every other epoch, from a random start for each example
 
@@ -110,18 +111,19 @@ class Shares(Dataset, Generic[Taken]):
     options: TrainOptions
     rank: int
     processes: int
+    numbers: list[int] | None = None  # of its micro-batches; by default a run of them
 
     def __getitem__(self, step: int) -> Share:
         indices, noise = global_batch(self.options.seed, step, len(self.examples), self.options.batch_size)
-        indices = indices.chunk(self.processes)[self.rank]
-        noise = noise.chunk(self.processes)[self.rank]
         count = self.options.grad_accum
+        numbers = self.numbers or range(self.rank * count, (self.rank + 1) * count)
+        parts = list(zip(indices.chunk(self.processes * count), noise.chunk(self.processes * count), strict=True))
         faults: Faults = {}
         take: Callable[..., Any] = self.examples.take
         if isinstance(self.examples, ImageSet) and self.examples.streamed:
             take = partial(self.examples.take, faults=faults)
         try:
-            return Share(list(map(take, indices.chunk(count), noise.chunk(count))), faults)
+            return Share([take(*parts[number]) for number in numbers], faults)
         except UserError as error:
             return Share([], faults, str(error))
 
@@ -140,17 +142,30 @@ class InOrder(Dataset, Generic[Taken]):
 
     def __getitems__(self, indices: list[int]) -> Taken:
         positions = torch.tensor(indices) if self.positions is None else self.positions[indices]
-        return self.examples.take(positions, torch.full((len(indices), NOISE_COLUMNS), 0.5))
+        noise = torch.full((len(indices), NOISE_COLUMNS), 0.5)
+        noise[:, Noise.SPARE_1 : Noise.SPARE_2 + 1] = self.spare_noise[positions]
+        return self.examples.take(positions, noise)
+
+    @cached_property
+    def spare_noise(self) -> Tensor:
+        return torch.rand(len(self.examples), 2, generator=generator("evaluation"))
 
 
-def eval_loader(accelerator: Accelerator, examples: Examples[Any], batch_size: int, workers: int = 0) -> DataLoader:
+def eval_loader(
+    accelerator: Accelerator,
+    examples: Examples[Any] | Dataset,
+    batch_size: int,
+    workers: int = 0,
+    collate_fn: Collate | None = None,
+) -> DataLoader:
     """A loader to `prepare`, of about `batch_size` examples over all processes.
 
     Prepared, it fills its last batch with repeats. `gather_for_metrics` drops them if it is called inside the loop,
     on tensors with one row per example.
     """
-    share = math.ceil(min(batch_size, len(examples)) / accelerator.num_processes)
-    return DataLoader(InOrder(examples), batch_size=share, **loader_settings(accelerator, examples, workers))
+    source = as_examples(examples, collate_fn)
+    share = math.ceil(min(batch_size, len(source)) / accelerator.num_processes)
+    return DataLoader(InOrder(source), batch_size=share, **loader_settings(accelerator, source, workers))
 
 
 def index_loader(accelerator: Accelerator, count: int, batch_size: int, first: int = 0) -> DataLoader:

@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 from trainkit.data.images import Encoded, Item
 from trainkit.data.sets import hold_out
-from trainkit.data.sources.listing import Items, Source
+from trainkit.data.sources.listing import Items, Listing, Source
 from trainkit.data.sources.scan import Files, sample_of
 from trainkit.errors import blame, say_once
 from trainkit.store.files import digest, replacing, with_tuples
@@ -163,3 +163,9 @@ def trained_on(kept: Roster, items: Items, positions: Iterable[int] | None = Non
         pairs = zip(items.relative(), items.sizes, strict=True)
         found |= [(os.path.basename(name), size) in known for name, size in pairs]
     return found
+
+
+def files_fingerprint(files: Sequence[str | Path]) -> str:
+    """The fingerprint of a dataset of your own, from its files in the order in which it reads them."""
+    listing = Listing(files, np.zeros(len(files), np.int64))
+    return roster_of(Source(listing, None, (), "", "")).fingerprint

@@ -23,7 +23,7 @@ HELD_OUT = 0.1  # of each class, when the data brings no validation split
 class Batch(NamedTuple):
     images: Tensor  # (batch, 3, side, side) uint8, channels-last
     labels: Tensor  # (batch,)
-    noise: Tensor  # (batch, 8): each example's own random numbers for this step, see Noise; 0.5 in evaluation
+    noise: Tensor  # (batch, 8): each example's own random numbers for this step; see Noise
     indices: Tensor  # (batch,) positions in the set
 
 
@@ -39,6 +39,16 @@ class ImageSet:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        """One (3, side, side) uint8 image, cropped in the centre, and its label: for a Dataset of your own to wrap."""
+        position = torch.tensor([range(len(self))[index]])
+        batch = self.take(position, torch.full((1, 8), 0.5))
+        return batch.images[0], batch.labels[0]
+
+    def on_cpu(self) -> "ImageSet":
+        """For loader workers, which cannot reach a GPU."""
+        return replace(self, labels=self.labels.cpu(), pixels=None if self.pixels is None else self.pixels.cpu())
 
     @property
     def streamed(self) -> bool:

@@ -1,7 +1,11 @@
 """What differs between a CPU, a CUDA card and Apple's MPS."""
 
-from typing import TypeVar
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from accelerate.utils import send_to_device
 
@@ -21,3 +25,30 @@ def seed_device(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    """The global ones of Python, NumPy and torch."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    seed_device(seed, device)
+
+
+def generator_states(device: torch.device) -> list[Any]:
+    """A value that changes when any global generator is drawn from. It does not wait for the device."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device.type).get_rng_state())
+    numpy_state: Any = np.random.get_state()
+    return [random.getstate(), numpy_state[2], numpy_state[1][0], *(state.numpy().tobytes() for state in states)]
+
+
+@contextmanager
+def forked_generators() -> Iterator[None]:
+    """Puts the CPU's global generators back as they were."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    with torch.random.fork_rng([]):
+        yield
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)

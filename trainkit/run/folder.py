@@ -26,6 +26,7 @@ from trainkit.launch.options import LaunchOptions, TrainOptions, defaults_of
 from trainkit.run.checkpoints import DRAFTS, drafting, list_checkpoints
 from trainkit.run.loop import speed
 from trainkit.run.metrics import check_weights, headline, stream_rows
+from trainkit.run.micro_batches import keep_micro_batches, say_batch
 from trainkit.run.naming import output_folder, script_digest, script_name
 from trainkit.run.record import record_of, write_record
 from trainkit.run.sameness import LOCK, check_same_run, history_of, keep_script, point_to_similar_runs, warn_if_edited
@@ -76,6 +77,7 @@ def start_run(
     if isinstance(data, ImageData):
         manifest = data.manifest
         run.bad_images = data.train.bad | data.val.bad
+    keep_micro_batches(run)
     with blame(f"--output-dir {folder}", OSError):
         finished = on_main(accelerator, _claim, run, manifest, asked or {})
     if finished:
@@ -84,9 +86,7 @@ def start_run(
     if not (folder / "run.json").exists():
         raise UserError(f"not every machine sees {folder}: put --output-dir on a file system that they share")
 
-    processes = accelerator.num_processes
-    micro_batch = options.batch_size // processes // options.grad_accum
-    say(f"batch: {options.batch_size} = {processes} processes x {options.grad_accum} x {micro_batch}")
+    say_batch(run)
     say(f"model: {type(model).__name__}, {sum(p.numel() for p in model.parameters()):,} parameters")
     say(f"run: {total_steps:,} steps, in {folder}")
     return run
@@ -244,6 +244,9 @@ def finish_run(run: Run, **figures: Any) -> None:
         plot_curves(rows, run.folder / "pictures" / "curves.png")
         shutil.rmtree(run.folder / DRAFTS, ignore_errors=True)
     results = {**run.progress.scores, **speed(run), **figures, "steps": run.total_steps}
+    results["micro_batches"] = run.accelerator.num_processes * run.options.grad_accum
+    if run.progress.gathers:
+        results["gathered_batch"] = run.options.batch_size // run.options.grad_accum
     finish_job(run.accelerator, run.options, run.folder, results | run.bad_images.counts())
     if run.lock:
         run.lock.close()

@@ -5,23 +5,26 @@ import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from accelerate.utils import gather_object
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from trainkit.data.bad_images import Tally, TooManyBad, too_many
-from trainkit.data.batches import Examples, InOrder, Share, Shares, Taken, loader_settings, note_unused_workers
+from trainkit.data.batches import Examples, InOrder, Share, Shares, loader_settings, note_unused_workers
 from trainkit.data.screening import screening
+from trainkit.data.torch_datasets import Collate, as_examples
 from trainkit.errors import UserError, say
-from trainkit.launch.devices import seed_device, to_device
+from trainkit.launch.devices import seed_generators, to_device
 from trainkit.launch.job import end_job
 from trainkit.run.checkpoints import save_checkpoint
 from trainkit.run.metrics import collect, headline, write_row
+from trainkit.run.micro_batches import MicroBatches, batch_norms, has_sync_batch_norm, micro_batch_numbers
 from trainkit.run.misuse import check_set_up, check_step_ended
-from trainkit.run.state import Run
+from trainkit.run.state import Place, Run
+from trainkit.run.whole_batch import EVALUATION
 from trainkit.seeds import derive_seed
 
 POLL_SECONDS = 2.0  # `accelerate launch` kills a single process 5 s after passing on a signal, and several after 30 s
@@ -39,42 +42,50 @@ def steps(run: Run) -> Iterator[int]:
     first = run.progress.next_step
     left = range(first, run.total_steps + 1)
     hidden = None if accelerator.is_main_process else True  # None hides it only where there is no terminal
-    handlers = {number: signal.signal(number, note_signal) for number in (signal.SIGTERM, signal.SIGINT)}
+    number = micro_batch_numbers(run)[0]
+    run.progress.gathers |= has_sync_batch_norm(run)
+    handlers = {kind: signal.signal(kind, note_signal) for kind in (signal.SIGTERM, signal.SIGINT)}
     try:
         for step in tqdm(left, initial=first - 1, total=run.total_steps, unit="step", leave=False, disable=hidden):
             # Dropout then needs no stored state, and works on ranks that the checkpoint never had.
-            seed_device(derive_seed(run.options.seed, "step", step, accelerator.process_index), accelerator.device)
+            seed_generators(derive_seed(run.options.seed, "step", step, number), accelerator.device)
             run.progress.step = step
+            run.progress.grad_accum = run.options.grad_accum
             run.progress.step_closed = False
             yield step
             check_step_ended(run)
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        for kind, handler in handlers.items():
+            signal.signal(kind, signal.SIG_DFL if handler is None else handler)
 
 
-def train_batches(run: Run, examples: Examples[Taken]) -> Iterator[tuple[int, list[Taken]]]:
+def train_batches(
+    run: Run, examples: Examples[Any] | Dataset, collate_fn: Collate | None = None
+) -> Iterator[tuple[int, MicroBatches[Any]]]:
     """Yields each step that is left, with this process's micro-batches on the device.
 
-    A step that was stopped during its evaluation comes again with no micro-batches, as it is trained already.
+    `examples` is one of our sets, or any map-style Dataset. A step that was stopped during its evaluation comes again
+    with no micro-batches, as it is trained already.
     """
     accelerator = run.accelerator
     trained = run.progress.step
-    run.examples = len(examples)
-    run.bad_images |= getattr(examples, "bad", Tally())
-    if not examples.streamed:
+    source = as_examples(examples, collate_fn)
+    run.examples = len(source)
+    run.bad_images |= getattr(source, "bad", Tally())
+    if not source.streamed:
         note_unused_workers(run.options)
-    shares = Shares(examples, run.options, accelerator.process_index, accelerator.num_processes)
+    shares = Shares(source, run.options, accelerator.process_index, accelerator.num_processes, micro_batch_numbers(run))
     sampler = range(trained + 1, run.total_steps + 1)
-    settings = loader_settings(accelerator, examples, run.options.workers)
+    settings = loader_settings(accelerator, source, run.options.workers)
     loader = iter(DataLoader(shares, batch_size=None, sampler=sampler, **settings))
+    norms = batch_norms(run)
     for step in steps(run):
         share = next(loader) if step > trained else Share([], {})
         if share.error:
             _save_before_step(run)
             raise UserError(share.error)
         run.new_faults |= share.faults
-        yield step, to_device(share.micro_batches, accelerator.device)
+        yield step, MicroBatches(run, to_device(share.micro_batches, accelerator.device), norms)
 
 
 def _save_before_step(run: Run) -> None:
@@ -91,6 +102,7 @@ def evaluation_due(run: Run) -> bool:
     due = step % (run.options.eval_every or run.steps_per_epoch) == 0 or step == run.total_steps
     if due:
         _read_clock(run)
+        seed_generators(derive_seed(run.options.seed, EVALUATION), run.accelerator.device)
     return due
 
 
@@ -150,9 +162,17 @@ def stoppable(run: Run, batches: Iterable[Element]) -> Iterator[Element]:
             raise
         run.bad_images |= getattr(order.examples, "bad", Tally())
         run.bad_images = run.bad_images.reporting(order.faults, training=False)
-    for batch in batches:
+    accelerator = run.accelerator
+    first = 0
+    for index, batch in enumerate(batches):
         stop_if_signalled()
+        number = index * accelerator.num_processes + accelerator.process_index
+        seed_generators(derive_seed(run.options.seed, EVALUATION, number), accelerator.device)
+        run.place = place = Place(EVALUATION, first)
         yield batch
+        first += accelerator.num_processes * place.size
+    run.place = None
+    seed_generators(derive_seed(run.options.seed, EVALUATION), accelerator.device)
 
 
 def speed(run: Run) -> dict[str, float]:

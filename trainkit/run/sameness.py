@@ -100,6 +100,7 @@ def history_of(run: Run, stored: dict[str, Any]) -> list[dict[str, Any]]:
         "data": run.record.data_fingerprint,
         "code": script_digest(),
         "precision": real_precision(run.accelerator),
+        "micro_batches": run.accelerator.num_processes * run.options.grad_accum,
     }
     step = max(map(step_of, list_checkpoints(run.folder)), default=0)
     unrecorded = [{"from_step": 0, "total_steps": stored.get("total_steps")}]  # of an earlier release

@@ -26,6 +26,9 @@ class Progress:
     scores: dict[str, Any] = field(default_factory=dict)  # the latest evaluation
     scored_step: int = 0
     seconds_per_step: float = 0.0  # in the steady state
+    grad_accum: int = 0  # of the launch that trained the last step; 0 in an earlier release's checkpoint
+    micro_batches_matter: bool = False  # whether batch norm or random numbers have acted in one
+    gathers: bool = False  # whether the loss or a layer sees the examples of all processes together
 
     @property
     def next_step(self) -> int:
@@ -43,6 +46,16 @@ class Clock:
     timed_seconds: float = 0.0
     saved_at: float = field(default_factory=time.monotonic)
     next_poll: int = 0  # the step at which the processes next ask each other whether to save or stop
+
+
+@dataclass
+class Place:
+    """Which examples the script has in hand, so that their noise does not depend on how they were shared out."""
+
+    name: str  # of the step, or of evaluation
+    first: int = 0  # the position of the first example, or in evaluation that of the first process's first
+    size: int = 0  # in evaluation, 0 until noise is drawn
+    draws: int = 0
 
 
 @dataclass
@@ -74,3 +87,5 @@ class Run:
     sources: dict[str, str] = field(default_factory=dict)  # the fingerprints of the models that it starts from or uses
     bad_images: Tally = field(default_factory=Tally)  # of all its launches
     tracked_until: int = 0  # the last step that an earlier launch sent to the trackers
+    place: Place | None = None
+    by_process: bool = False  # whether a process takes a run of micro-batches, as copies of released scripts assume

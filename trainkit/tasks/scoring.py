@@ -14,9 +14,8 @@ from torch import Tensor
 
 from models.distances import Gaussian
 from trainkit.data.images import Framing, open_image
-from trainkit.data.roster import roster_of
+from trainkit.data.roster import files_fingerprint
 from trainkit.data.sets import ImageSet, load_unlabelled
-from trainkit.data.sources.listing import Listing, Source
 from trainkit.errors import UserError, blame, one_line
 from trainkit.run.checkpoints import WEIGHTS_ONLY
 from trainkit.store.files import digest
@@ -136,5 +135,5 @@ def samples_fingerprint(images: ImageSet) -> str:
     """Of what `read_samples` gives."""
     if isinstance(images.items, NpzImages):
         return digest(images.items.checksum)
-    unlabelled = Listing(images.items, np.zeros(len(images.items), np.int64))
-    return roster_of(Source(unlabelled, None, (), "", "")).fingerprint
+    items: Any = images.items
+    return files_fingerprint(items)

@@ -8,6 +8,7 @@ import pytest
 from launching import ROOT, edited
 
 from trainkit.check.__main__ import main
+from trainkit.check.promises import Trial, exact_metrics, same_training
 
 EMA = [
     ("    tk.resume(run, net)\n", "    tk.resume(run, net)\n    ema = torch.optim.swa_utils.AveragedModel(model)\n"),
@@ -33,25 +34,6 @@ def check(capsys):
     return run
 
 
-@pytest.mark.parametrize(
-    ("words", "exception"),
-    [
-        ("train_cifar.py", "batch norm"),
-        ("train_cifar.py --recipe fast", "batch norm"),
-        ("pretrain_imagegpt.py", None),
-        ("train_vqvae.py", None),
-        ("train_var.py", "dropout"),
-        ("train_meta.py", "batch norm"),
-        ("smoke_triplane.py", "random numbers inside the model"),
-    ],
-)
-def test_every_smoke_preset_passes_and_an_exception_is_never_called_ok(check, words, exception):
-    script, *flags = words.split()
-    outcomes, output = check(ROOT / "scripts" / script, "--smoke", *flags)
-    assert outcomes == ["ok", "not checked" if exception else "ok", "ok"], output
-    assert (exception or "") in output
-
-
 def test_the_command_passes_the_template_and_leaves_nothing_behind(tmp_path):
     words = [sys.executable, "-m", "trainkit.check", ROOT / "scripts" / "template.py"]
     done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
@@ -68,14 +50,64 @@ def test_an_unregistered_ema_fails_resume(check, format_1, tmp_path):
 def test_metrics_that_are_not_gathered_fail(check, tmp_path, gather):
     script = edited("train_cifar.py", tmp_path / "mine.py", ("accelerator.gather_for_metrics", gather))
     outcomes, output = check(script)
-    assert outcomes == ["FAILED", "not checked", "ok"] and "gather_for_metrics" in output
+    assert outcomes == ["FAILED", "ok", "ok"] and "gather_for_metrics" in output
 
 
-def test_augmentation_that_depends_on_the_processes_fails(check, tmp_path):
-    change = ("batch.images, batch.noise, options", "batch.images, torch.rand(batch.noise.shape), options")
-    script = edited("train_cifar.py", tmp_path / "mine.py", change)
-    outcomes, output = check(script, "--smoke", "--norm", "group", "--crop-padding", "1")
-    assert outcomes == ["ok", "FAILED", "ok"] and "batch.noise" in output
+LOSS = "F.cross_entropy(net(images), batch.labels)"
+CONTRAST = "(lambda z: (z @ {}.T).logsumexp(1).mean())(net(images))"
+ALL_GATHER = "__import__('torch.distributed.nn').distributed.nn.all_gather"
+FAULTS = {
+    "a gather carries none": CONTRAST.format("accelerator.gather(z)"),
+    "divided by a local count": "F.cross_entropy(net(images), batch.labels, ignore_index=3)",
+    "seeded by the rank": LOSS.replace(
+        "images", "images + 50 * torch.randn(images.shape, generator=tk.generator(step, accelerator.process_index))"
+    ),
+    "through the unwrapped model": LOSS.replace("net(", "model("),
+    "make it a mean, not a sum": LOSS.replace("labels)", "labels, reduction='sum')"),
+}
+BATCH_NORM = ("nn.GroupNorm(1, width), nn.GELU()", "nn.BatchNorm2d(width), nn.GELU(), nn.Dropout(0.1)")
+
+
+def second_promise(tmp_path, *changes, flags=()):
+    script = edited("template.py", tmp_path / "mine.py", *changes)
+    return same_training(Trial(script, ["--smoke", "--max-steps", 3, *flags], tmp_path))
+
+
+@pytest.mark.parametrize("layers", [[], [BATCH_NORM]], ids=["plain", "batch norm"])
+@pytest.mark.parametrize("cause", FAULTS)
+def test_each_way_to_break_the_same_training_gets_its_own_cause(tmp_path, cause, layers):
+    verdict = second_promise(tmp_path, (LOSS, FAULTS[cause]), *layers)
+    assert verdict.outcome == "FAILED" and [each for each in FAULTS if each in verdict.reason] == [cause], verdict
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        LOSS.replace("images", "images + __import__('numpy').random.randn() * torch.randn(len(images), 1, 8, 8)"),
+        CONTRAST.format(f"(torch.cat({ALL_GATHER}(z)) if accelerator.use_distributed else z)"),
+    ],
+    ids=["global generators", "a gather of torch's that carries gradients"],
+)
+def test_what_keeps_the_rule_passes(tmp_path, loss):
+    assert second_promise(tmp_path, (LOSS, loss), BATCH_NORM).outcome == "ok"
+
+
+def test_sync_batch_norm_is_named(tmp_path):
+    verdict = second_promise(tmp_path, ("nn.GroupNorm(1, width)", "nn.SyncBatchNorm(width)"))
+    assert verdict.outcome == "ok" and "SyncBatchNorm cannot run on a CPU" in verdict.reason
+
+
+def test_quantised_gradients_do_not_stop_the_check(tmp_path):
+    verdict = second_promise(tmp_path, flags=["--quantization-bits", 2])
+    assert verdict.outcome == "ok" and "gradients were sent exactly" in verdict.reason
+
+
+def test_noise_for_a_whole_evaluation_batch_is_named(tmp_path):
+    change = ("net(batch.images).argmax", "net(batch.images + 99 * torch.randn(batch.images.shape)).argmax")
+    verdict = exact_metrics(
+        Trial(edited("template.py", tmp_path / "mine.py", change), ["--smoke", "--max-steps", 30], tmp_path)
+    )
+    assert verdict.outcome == "FAILED" and "tk.example_noise" in verdict.reason
 
 
 @pytest.mark.parametrize(
@@ -87,7 +119,7 @@ def test_augmentation_that_depends_on_the_processes_fails(check, tmp_path):
             ("        if tk.evaluation_due", "        model.head.bias.data *= 0.9\n        if tk.evaluation_due"),
             "while evaluating",
         ),
-        (("net(images), batch", "net(images + __import__('random').random()), batch"), "even before the resume"),
+        (("net(images), batch", "net(images + __import__('time').time() % 1), batch"), "even before the resume"),
     ],
 )
 def test_each_way_to_break_resume_gets_its_own_cause(check, tmp_path, change, cause):

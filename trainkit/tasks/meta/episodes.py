@@ -15,6 +15,7 @@ from trainkit.data.batches import note_unused_workers
 from trainkit.errors import UserError
 from trainkit.launch.devices import to_device
 from trainkit.run.loop import steps
+from trainkit.run.micro_batches import MicroBatches, batch_norms, micro_batch_numbers
 from trainkit.run.state import Run
 from trainkit.seeds import derive_seed
 from trainkit.tasks.meta.classes import Pool
@@ -133,7 +134,8 @@ def episode_indices(run: Run) -> Iterator[tuple[int, list[list[int]]]]:
     accelerator = run.accelerator
     size = run.options.batch_size
     trained = run.progress.step
+    norms = batch_norms(run)
     for step in steps(run):
         batch = torch.arange((step - 1) * size, step * size)
-        bites = batch.view(accelerator.num_processes, run.options.grad_accum, -1)[accelerator.process_index]
-        yield step, bites.tolist() if step > trained else []
+        bites = batch.view(accelerator.num_processes * run.options.grad_accum, -1)[micro_batch_numbers(run)]
+        yield step, MicroBatches(run, bites.tolist() if step > trained else [], norms)
