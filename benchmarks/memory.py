@@ -1,9 +1,10 @@
-"""Compute, without a card, the flags under which the published sizes should fit one of 24, 40 or 80 GiB.
+"""Count, without a GPU, the memory that the published sizes need on each one in bf16, with DDP and with FSDP.
 
     python -m benchmarks.memory
 
-It adds 16 bytes a parameter (weight, gradient and Adam's two) to the tensors that a bf16 forward pass keeps for
-backward, and leaves a fifth of the card for workspaces, the data, the tokenizer and fragmentation.
+A parameter takes 16 bytes: its weight, its gradient and Adam's two moments. DDP adds autocast's copy of the weights.
+FSDP adds 16 bytes for each parameter of a block, for those that are being gathered and reduced, and 8 for each
+parameter outside the blocks. Activations are the tensors that a forward pass keeps for backward.
 """
 
 from collections.abc import Callable
@@ -11,19 +12,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from models.imagegpt import ImageGPT, ImageGPTConfig
 from models.var import VAR, VARConfig
 
-CARDS = (24, 40, 80)
-USABLE = 0.8
-PROCESSES = 8
-VAR_BATCHES = {16: 768, 20: 768, 24: 768, 30: 1024}  # by depth, as published
+BATCH = 8  # images in a micro-batch, on each GPU
+SHARDS = (4, 8)
+VAR_DEPTHS = (16, 20, 24, 30)
 IMAGEGPT_SIZES = {"s": (512, 24, 8), "m": (1024, 36, 8), "l": (1536, 48, 16)}  # width, layers, heads
-IMAGEGPT_BATCH = 128
 
 
 def kept_bytes(forward: Callable[[int], Tensor], batch: int) -> int:
@@ -41,24 +40,21 @@ def kept_bytes(forward: Callable[[int], Tensor], batch: int) -> int:
     return sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) + 2 * logits.nbytes
 
 
-def row(name: str, model: Any, forward: Callable[[int], Tensor], layers: int, share: int) -> str:
-    one, two = kept_bytes(forward, 1), kept_bytes(forward, 2)
-    fixed = 16 * sum(parameter.numel() for parameter in model.parameters()) + 2 * one - two  # with the bf16 weights
-    plain: float = two - one
-    model.recompute = True
-    recomputed = kept_bytes(forward, 2) - kept_bytes(forward, 1) + plain / layers  # one block is live at a time
+def count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
 
-    cells = []
-    for card in CARDS:
-        choices = [(count, plain, "") for count in range(1, share + 1) if share % count == 0 and count <= share // 4]
-        choices += [(count, recomputed, " --activation-checkpointing") for count in range(1, share + 1)]
-        for count, each, more in choices:
-            need = (fixed + each * share / count) / 2**30
-            if share % count == 0 and need <= USABLE * card:
-                cells.append(f"`--grad-accum {count}{more}` ({need:.0f} GiB)")
-                break
-        else:
-            cells.append("does not fit")
+
+def row(name: str, model: Any, forward: Callable[[int], Tensor], blocks: nn.ModuleList) -> str:
+    one = kept_bytes(forward, 1)
+    plain = kept_bytes(forward, 2) - one
+    model.recompute = True
+    recomputed = kept_bytes(forward, 2) - kept_bytes(forward, 1) + plain / len(blocks)  # one block is live at a time
+
+    state = 16 * count(model)
+    gathered = 16 * count(blocks[0]) + 8 * (count(model) - count(blocks))
+    fixed = [state + one - plain, *(state / shards + gathered for shards in SHARDS)]
+    cells = [f"{count(model) / 1e6:,.0f} M", f"{plain / 2**30:.2f} / {recomputed / 2**30:.2f}"]
+    cells += [" / ".join(f"{(held + BATCH * each) / 2**30:.1f}" for each in (plain, recomputed)) for held in fixed]
     return f"| {name} | {' | '.join(cells)} |"
 
 
@@ -69,8 +65,7 @@ def var_row(depth: int) -> str:
     def forward(batch: int) -> Tensor:
         return model(torch.zeros(batch, dtype=torch.long), torch.zeros(batch, length, model.config.z_channels))
 
-    batch = VAR_BATCHES[depth]
-    return row(f"`train_var.py --depth {depth} --bs {batch}`", model, forward, depth, batch // PROCESSES)
+    return row(f"VAR-d{depth}", model, forward, model.blocks)
 
 
 def imagegpt_row(preset: str) -> str:
@@ -80,13 +75,14 @@ def imagegpt_row(preset: str) -> str:
     def forward(batch: int) -> Tensor:
         return model(torch.zeros(batch, model.config.image_size**2, dtype=torch.long))
 
-    return row(f"`pretrain_imagegpt.py --config {preset}`", model, forward, layers, IMAGEGPT_BATCH // PROCESSES)
+    return row(f"ImageGPT-{preset.upper()}", model, forward, model.h)
 
 
 def main() -> None:
-    print(f"| On {PROCESSES} cards of | {' | '.join(f'{card} GiB' for card in CARDS)} |\n|---|---|---|---|")
+    sharded = " | ".join(f"FSDP, {shards} GPUs" for shards in SHARDS)
+    print(f"| Model | Parameters | Activations of an image | DDP, 4 or 8 GPUs | {sharded} |\n|---{'|--:' * 5}|")
     with FakeTensorMode():
-        for depth in VAR_BATCHES:
+        for depth in VAR_DEPTHS:
             print(var_row(depth), flush=True)
         for preset in IMAGEGPT_SIZES:
             print(imagegpt_row(preset), flush=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim.adamw import adamw
 
 __all__ = ["Muon", "MuonAdamW", "held_then_linear"]
@@ -52,6 +53,13 @@ def _orthogonalise_in_place(banks: list[Tensor], rounds: int = ROUNDS) -> None:
         by_shape[matrix.shape].append(matrix)
     for matrices in by_shape.values():
         torch._foreach_copy_(matrices, _iterate(torch.stack(matrices), rounds).unbind())
+
+
+def _orthogonalise_sharded(shards: Any) -> Tensor:
+    """That takes a whole matrix, so each process gathers one at a time, and keeps its own rows."""
+    whole = shards.full_tensor()
+    _orthogonalise_in_place([whole], TRANSFORMER_ROUNDS)
+    return distribute_tensor(whole, shards.device_mesh, shards.placements, src_data_rank=None).clone()
 
 
 class Muon(torch.optim.Optimizer):
@@ -106,7 +114,9 @@ class MuonAdamW(torch.optim.Optimizer):
     def _states(self, name: str, weights: list[Tensor]) -> list[Tensor]:
         for weight in weights:
             if name not in self.state[weight]:
-                self.state[weight][name] = weight.new_zeros(()) if name == "step" else torch.zeros_like(weight)
+                self.state[weight][name] = (
+                    torch.zeros((), device=weight.device) if name == "step" else torch.zeros_like(weight)
+                )
         return [self.state[weight][name] for weight in weights]
 
     def _muon(self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor]) -> None:
@@ -114,7 +124,10 @@ class MuonAdamW(torch.optim.Optimizer):
         torch._foreach_mul_(velocities, group["momentum"])
         torch._foreach_add_(velocities, gradients)
         directions = list(torch._foreach_add(gradients, velocities, alpha=group["momentum"]))
-        _orthogonalise_in_place(directions, TRANSFORMER_ROUNDS)
+        if isinstance(directions[0], DTensor):
+            directions = list(map(_orthogonalise_sharded, directions))
+        else:
+            _orthogonalise_in_place(directions, TRANSFORMER_ROUNDS)
         # A layer that widens takes a longer step, so that each output changes as much, at any width.
         torch._foreach_mul_(directions, [max(1, weight.shape[0] / weight.shape[1]) ** 0.5 for weight in weights])
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])

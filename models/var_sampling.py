@@ -65,7 +65,8 @@ def sample(
     rows = torch.cat([labels.where(labels >= 0, no_class), no_class][:copies])
     caches = None
     if settings.cached:
-        dtype = model.head(model.pos_start).dtype  # what autocast makes of a layer's output
+        unit = torch.ones(1, 1, dtype=model.pos_start.dtype, device=device)
+        dtype = F.linear(unit, unit).dtype  # what autocast makes of a layer's output
         shape = (config.depth, 2, len(rows), config.num_heads, sum(model.lengths), config.embed_dim // config.num_heads)
         caches = torch.empty(shape, dtype=dtype, device=device)
 

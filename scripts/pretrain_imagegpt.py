@@ -4,6 +4,8 @@
     python scripts/pretrain_imagegpt.py --smoke
     python scripts/pretrain_imagegpt.py --config laptop --optimizer muon
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/pretrain_imagegpt.py --config s
+    accelerate launch --config_file accelerate_configs/4gpu_fsdp.yaml scripts/pretrain_imagegpt.py --config l \\
+        --activation-checkpointing
     python scripts/pretrain_imagegpt.py --init-from openai/imagegpt-small --data my_photos --learning-rate 1e-4
 
 The loss starts at ln(colours) nats per token. The run's model/ folder is a transformers checkpoint, and the same
@@ -126,7 +128,7 @@ def build_model(accelerator: Accelerator, options: Options, images: tk.ImageSet)
         return ImageGPT(resumed)  # the checkpoint has the weights and the palette
     if options.init_from:
         return load_imagegpt(options.init_from, **dropouts).train()
-    if not tk.needs_first_weights(accelerator, options):
+    if tk.resumed_run(options):
         palette = None  # the checkpoint has it
     elif options.clusters:
         palette = read_palette(options.clusters, options.clusters_range, options.n_clusters)
@@ -193,7 +195,7 @@ def draw_samples(accelerator: Accelerator, options: Options, model: ImageGPT) ->
 def main() -> None:
     # Set-up
     options, preset = read_options()
-    accelerator = Accelerator(**tk.accelerator_settings(options))
+    accelerator = Accelerator(**tk.accelerator_settings(options, sharding=True))
     tk.start_job(accelerator, options)
     options = complete_options(accelerator, options, preset)
 
@@ -207,7 +209,9 @@ def main() -> None:
     tk.check_warm_up("--warmup-steps", options.warmup_steps, total_steps)
 
     # Model and optimiser
-    model = build_model(accelerator, options, data.train)
+    with tk.building(accelerator):
+        model = build_model(accelerator, options, data.train)
+    tk.shard(accelerator, model, blocks=model.h, methods=["sample", "next_pixel"])
     model.recompute = options.activation_checkpointing
     optimizer = build_optimizer(options, model)
 

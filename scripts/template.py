@@ -62,7 +62,7 @@ def evaluate(accelerator: Accelerator, net: nn.Module, batches: Iterable[tk.Batc
 def main() -> None:
     # Set-up
     options = tk.parse_options(Options, SMOKE)
-    accelerator = Accelerator(**tk.accelerator_settings(options))
+    accelerator = Accelerator(**tk.accelerator_settings(options, sharding=True))
     tk.start_job(accelerator, options)
     options = tk.find_run(accelerator, options)
 
@@ -75,6 +75,7 @@ def main() -> None:
     model = Net(options.width, len(data.classes))
     if options.init_from and tk.needs_first_weights(accelerator, options):
         tk.load_weights(model, options.init_from)
+    tk.shard(accelerator, model, blocks=[model.body])  # EDIT: the parts that an FSDP config gathers one at a time
     optimizer = torch.optim.AdamW(model.parameters())  # EDIT: your optimiser
 
     # The run folder, and any checkpoint in it

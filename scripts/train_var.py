@@ -125,7 +125,8 @@ def start(options: Options) -> Accelerator:
         options.mixed_precision = PRECISIONS[options.fp16]  # type: ignore[assignment]
     if options.token_cache is not None:
         options.cache_crops = max(1, options.cache_crops)
-    settings = tk.accelerator_settings(options, GradScalerKwargs(init_scale=2.0**11, growth_interval=1000))
+    scaling = GradScalerKwargs(init_scale=2.0**11, growth_interval=1000)
+    settings = tk.accelerator_settings(options, scaling, sharding=True)
     if options.tfast:
         settings["dynamo_plugin"] = TorchDynamoPlugin(
             backend="inductor", mode=tk.compile_mode(COMPILE_MODES[options.tfast], options)
@@ -278,10 +279,12 @@ def main() -> None:
     peak_rate = options.tlr or options.tblr * options.batch_size / 256
 
     # Model and optimiser
-    model = build_model(options, vae, data.classes or ("unlabelled",))
+    with tk.building(accelerator):
+        model = build_model(options, vae, data.classes or ("unlabelled",))
     sources = {"vae": tk.model_fingerprint(vae)}
     if options.init_from and tk.needs_first_weights(accelerator, options):
         sources["init_from"] = start_from(load_var(options.init_from), model)
+    tk.shard(accelerator, model, blocks=model.blocks)
     model.recompute = options.activation_checkpointing
     lengths = model.lengths
     no_class = model.config.num_classes
@@ -336,7 +339,7 @@ def main() -> None:
         if tk.evaluation_due(run):
             tk.log_evaluation(run, evaluate(accelerator, net, vae, tk.stoppable(run, val_loader)), prefix="")
             tk.keep_best(run, "vL_tail", higher_is_better=False)
-            if options.samples and accelerator.is_main_process:
+            if options.samples:  # on every process, as a sharded model needs them all
                 names = [model.config.classes[index % no_class] for index in range(options.samples)]
                 tk.log_picture(run, "samples", draw_samples(accelerator, options, model, vae), labels=names)
         tk.end_step(run, lr=lr, wd=decay, stage=stage, epoch=step / steps_per_epoch)  # logs, saves and stops when due

@@ -78,6 +78,8 @@ def all_checks(root, gpus):
         launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", processes]
         checks.append(task_check(root, "nccl", triplane, launcher=launcher))
         checks.append(task_check(root, "nccl-hook", cifar[:1], *fp16, "--quantization-bits", 4, launcher=launcher))
+        sharded = dict(launcher=launcher, ACCELERATE_USE_FSDP="true")
+        checks.append(task_check(root, "nccl-sharded", [*var_alone, imagegpt[0]], *bf16, "--grad-accum", 2, **sharded))
     return checks + [Check(f"bench-{name}", [Launch(["-m", "benchmarks", name])], alone=True) for name in tasks]
 
 
@@ -137,7 +139,7 @@ def run_checks(checks, root, total_seconds=TOTAL_SECONDS, launch_seconds=LAUNCH_
     if skipped := [name for name, outcome in outcomes.items() if outcome == "skipped"]:
         report(f'Time ran out. For the rest: make gpu-check ONLY="{" ".join(skipped)}"')
     if len(cards) == 1:
-        report("With one GPU, NCCL and the compression hook were not run.")
+        report("With one GPU, NCCL, sharding and the compression hook were not run.")
     return outcomes
 
 

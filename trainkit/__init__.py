@@ -21,6 +21,7 @@ from trainkit.run.loop import end_step, evaluation_due, steps, stoppable, train_
 from trainkit.run.metrics import log_evaluation, log_picture, record
 from trainkit.run.naming import as_word, needs_first_weights, output_folder, resumed_config, resumed_run
 from trainkit.run.record import read_record
+from trainkit.run.sharding import building, shard
 from trainkit.run.state import Run
 from trainkit.run.whole_batch import example_noise, gather_with_gradients, mean_count
 from trainkit.seeds import derive_seed, generator, sample_noise
@@ -45,6 +46,7 @@ __all__ = [
     "as_read_before",
     "as_word",
     "blame",
+    "building",
     "check_warm_up",
     "claim_output",
     "common",
@@ -99,6 +101,7 @@ __all__ = [
     "save_model",
     "say",
     "say_table",
+    "shard",
     "start_evaluation",
     "start_job",
     "start_run",

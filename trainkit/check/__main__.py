@@ -1,9 +1,10 @@
 """Check that a training script keeps promises 1 to 3.
 
-    python -m trainkit.check SCRIPT [FLAGS]
+    python -m trainkit.check [--sharded] SCRIPT [FLAGS]
 
 It runs a few steps of the script with FLAGS, by default --smoke, on the CPU and in a temporary folder: unbroken, killed
-and resumed, and on two processes. It exits with 1 if a promise is broken.
+and resumed, and on two processes, over which --sharded shards the model.
+It exits with 1 if a promise is broken.
 """
 
 import shutil
@@ -22,6 +23,8 @@ PROMISES: dict[str, Callable[[Trial], Verdict]] = {
 
 
 def main(words: Sequence[str]) -> int:
+    sharded = "--sharded" in words
+    words = [word for word in words if word != "--sharded"]
     if not words or words[0] in ("-h", "--help"):
         print(__doc__)
         return 0 if words else 1
@@ -34,9 +37,11 @@ def main(words: Sequence[str]) -> int:
 
     failed = False
     with tempfile.TemporaryDirectory() as scratch:
-        trial = Trial(script.absolute(), words[1:] or ["--smoke"], Path(scratch))
+        trial = Trial(script.absolute(), words[1:] or ["--smoke"], Path(scratch), sharded=sharded)
         try:
             trial.unbroken(1)
+            if sharded:
+                trial.unbroken(2)
         except LaunchFailed as error:
             print(f"error: {script} cannot be checked, since {error}", file=sys.stderr)
             return 1

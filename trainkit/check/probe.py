@@ -22,6 +22,7 @@ from trainkit.launch.devices import generator_states
 from trainkit.run import folder, loop
 from trainkit.run.micro_batches import MicroBatches
 from trainkit.run.state import Run
+from trainkit.store.weights import unsharded
 
 NOTES = "probe.pt"  # in the run folder: the first process's notes. The others' are probe-RANK.pt
 SAMPLED = 2**16  # values that stand for a step's gradients
@@ -90,7 +91,7 @@ def plant(threads: int, kill_at: int | None, held: bool = False) -> None:
 
 
 def _flat(tensors: Any) -> Tensor:
-    return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
+    return torch.cat([unsharded(tensor.detach()).flatten().float() for tensor in tensors])
 
 
 def _moments(values: Any) -> list[float]:

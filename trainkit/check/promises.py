@@ -51,13 +51,15 @@ class Trial:
     flags: Sequence[object]
     scratch: Path
     warnings: list[str] = field(default_factory=list)  # that the script printed
+    sharded: bool = False  # whether the launches of several processes use FSDP
 
     def launch(self, name: str, processes: int, *more: object, kill_at: int | None = None, held: bool = False) -> Path:
         folder = self.scratch / name
         length = ("--max-steps", STEPS, "--log-every", 2)
         argv = [self.script, *length, *self.flags, *more, *FIXED_FLAGS, "--output-dir", folder]
         threads = max(1, (os.cpu_count() or 1) // 4)  # the same in every launch, as sums depend on it
-        job = Job(argv, processes, partial(plant, threads, kill_at, held), cwd=Path.cwd())
+        env = {"ACCELERATE_USE_FSDP": self.sharded and processes > 1}
+        job = Job(argv, processes, partial(plant, threads, kill_at, held), env, cwd=Path.cwd())
         try:
             job.finish(PATIENCE)
         except TimeoutError as error:

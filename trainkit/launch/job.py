@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.errors import UserError, exit_on_error, say, say_once
 from trainkit.launch.environment import processes_asked_for
+from trainkit.launch.fsdp_config import adopt_fsdp_config, shard_count
 from trainkit.launch.options import LaunchOptions, TrainOptions, flag
 
 # The others wait in a barrier while one process downloads and decodes; NCCL's ten minutes are too few for that.
@@ -25,17 +26,26 @@ WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotu
 MEMORY_OPTIONS = ("val_batch_size", "chunk", "max_device_gib")
 
 
-def accelerator_settings(options: LaunchOptions, *handlers: Any, training: bool = True) -> dict[str, Any]:
+def accelerator_settings(
+    options: LaunchOptions, *handlers: Any, training: bool = True, sharding: bool = False
+) -> dict[str, Any]:
     """Keyword arguments for `Accelerator`, after checking that the launch fits the machine and the batch.
 
     `handlers` are further `kwargs_handlers`. Without `training`, the training batch need not suit the processes.
+    `sharding` says that the script calls `shard`, and so takes an FSDP config.
     """
     # Huge pages spare a CPU step most of its page faults. Torch reads this once, when it makes its first tensor.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     processes = int(os.environ.get("WORLD_SIZE", "1"))
-    for plugin in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
+    for plugin in ("DEEPSPEED", "MEGATRON_LM"):
         if parse_flag_from_env(f"ACCELERATE_USE_{plugin}"):
-            raise UserError(f"these scripts use DDP, not {plugin}: launch with a file from accelerate_configs/")
+            raise UserError(f"these scripts use DDP or FSDP, not {plugin}: launch with a file from accelerate_configs/")
+    if parse_flag_from_env("ACCELERATE_USE_FSDP") and not sharding:
+        raise UserError(
+            "this script uses DDP, not FSDP: launch it with a config such as accelerate_configs/4gpu.yaml, or call "
+            "tk.shard in it as template.py does"
+        )
+    adopt_fsdp_config(processes)
     if processes == 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK"):  # a scheduler's, which would make torch look for a group
             os.environ.pop(name, None)
@@ -47,7 +57,7 @@ def accelerator_settings(options: LaunchOptions, *handlers: Any, training: bool 
     if processes > 1 and "MASTER_ADDR" not in os.environ:
         raise UserError("the processes cannot find each other: set MASTER_ADDR to the first machine's address")
 
-    sys.excepthook = partial(exit_on_error, memory_advice=_memory_advice(options, processes, training))
+    sys.excepthook = partial(exit_on_error, memory_advice=_memory_advice(options, processes, training, sharding))
     cpu = _runs_on_cpu(options, processes)
     backend = None if options.dist_backend == "cgx" else options.dist_backend
     if cpu and backend == "nccl":
@@ -73,6 +83,8 @@ def accelerator_settings(options: LaunchOptions, *handlers: Any, training: bool 
         asked = os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1")
         if asked not in ("1", str(options.grad_accum)):
             raise UserError(f"the launcher asks for {asked} accumulation steps: give the script --grad-accum {asked}")
+        if shard_count() > 1 and options.quantization_bits != 32:
+            raise UserError("--quantization-bits compresses DDP's gradients, and not FSDP's: drop it, or do not shard")
         settings["gradient_accumulation_steps"] = options.grad_accum
         if mode := os.environ.get("ACCELERATE_DYNAMO_MODE"):
             os.environ["ACCELERATE_DYNAMO_MODE"] = compile_mode(mode, options)
@@ -87,7 +99,7 @@ def compile_mode(mode: str, options: TrainOptions) -> str:
     return WITHOUT_CUDA_GRAPHS[mode]
 
 
-def _memory_advice(options: LaunchOptions, processes: int, training: bool) -> str:
+def _memory_advice(options: LaunchOptions, processes: int, training: bool, sharding: bool) -> str:
     """Only options that a run may change, so that the command with any of them resumes it."""
     fixes = []
     if training and isinstance(options, TrainOptions):
@@ -99,6 +111,8 @@ def _memory_advice(options: LaunchOptions, processes: int, training: bool) -> st
     if getattr(options, "activation_checkpointing", None) is False:
         fixes.append("--activation-checkpointing")
     fixes += [f"a lower {flag(name)}" for name in MEMORY_OPTIONS if getattr(options, name, None)]
+    if sharding and shard_count() == 1:
+        fixes.append("the launch config accelerate_configs/4gpu_fsdp.yaml, which shards the model over the GPUs")
     if not fixes:
         return "use a smaller model or more processes"
     return f"run the same command with {', or '.join(fixes)}"

@@ -14,13 +14,17 @@ import torch
 from accelerate.utils import load, patch_environment
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.serialization import get_unsafe_globals_in_checkpoint
+from torch.utils._pytree import tree_leaves
 
 from trainkit.allreduce.hook import load_residuals, save_residuals
 from trainkit.data.bad_images import Tally
 from trainkit.errors import UserError, blame, is_device_fault, one_line, say, say_once
+from trainkit.launch.fsdp_config import shard_count
 from trainkit.launch.job import find_ddp, on_main
 from trainkit.run.metrics import check_weights, collect, flush_logs, start_logs
+from trainkit.run.sharding import gathered, splitting
 from trainkit.run.state import Clock, Progress, Run
 from trainkit.store.files import FORMAT_VERSION, checksum, publish, read_json, write_json
 
@@ -55,8 +59,10 @@ def save_checkpoint(run: Run) -> None:
     name = f"step-{run.progress.step}"
     collect(run)
     check_weights(run)
+    check_nothing_else_is_sharded(run)
     with drafting(run, name) as draft:
-        accelerator.save_state(str(draft))
+        with gathered(accelerator._models, accelerator._optimizers):
+            accelerator.save_state(str(draft))
         if run.compression:
             save_residuals(run.compression, draft)
         if run.state and accelerator.is_main_process:
@@ -67,6 +73,13 @@ def save_checkpoint(run: Run) -> None:
             _publish_checkpoint(run, draft)
     accelerator.wait_for_everyone()
     run.clock.saved_at = time.monotonic()
+
+
+def check_nothing_else_is_sharded(run: Run) -> None:
+    """Of such state, only the main process's part would be saved."""
+    states = [run.state, *(each.state_dict() for each in run.accelerator._custom_objects)]
+    if any(isinstance(each, DTensor) for each in tree_leaves(states)):
+        raise UserError("run.state or a registered object holds sharded tensors: keep them in a model for tk.shard")
 
 
 def _publish_checkpoint(run: Run, draft: Path) -> None:
@@ -213,7 +226,10 @@ def _load_state(run: Run, checkpoint: Path) -> None:
         # Accelerate would unpickle whatever `register_for_checkpointing` saved. This setting of torch's overrules it.
         with blame(misfit, RuntimeError, ValueError, FileNotFoundError), patch_environment(**WEIGHTS_ONLY):
             # By way of the CPU, where a plain Adam's step counts must stay: on a card, each would be waited for.
-            accelerator.load_state(str(checkpoint), map_location="cpu")
+            # Mapped, a sharded run's files are in a machine's memory once, and not once for each process.
+            mapped = {"load_kwargs": {"mmap": True}} if shard_count() > 1 else {}
+            with splitting(accelerator._models, accelerator._optimizers):
+                accelerator.load_state(str(checkpoint), map_location="cpu", **mapped)
             if (checkpoint / STATE).exists():
                 run.state.update(load(checkpoint / STATE, map_location=places))
     except pickle.UnpicklingError as error:

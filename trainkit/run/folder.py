@@ -30,12 +30,13 @@ from trainkit.run.micro_batches import keep_micro_batches, say_batch
 from trainkit.run.naming import output_folder, script_digest, script_name
 from trainkit.run.record import record_of, write_record
 from trainkit.run.sameness import LOCK, check_same_run, history_of, keep_script, point_to_similar_runs, warn_if_edited
+from trainkit.run.sharding import gathered
 from trainkit.run.state import Run
 from trainkit.run.trackers import check_trackers
 from trainkit.store.cache import is_writable
 from trainkit.store.files import FORMAT_VERSION, publish, read_json, remove_drafts, write_json
 from trainkit.store.pictures import plot_curves
-from trainkit.store.weights import config_of, model_fingerprint
+from trainkit.store.weights import class_name, config_of, model_fingerprint
 
 OUR_NAMES = ("metrics.jsonl", "results.json", "checkpoints", "model", "best", "finished", "pictures", "logs", DRAFTS)
 LIBRARIES = ("torch", "torchvision", "accelerate", "transformers", "datasets", "safetensors", "numpy", "pillow")
@@ -73,6 +74,9 @@ def start_run(
     run = Run(accelerator, options, folder, model, total_steps, steps_per_epoch, launcher=LAUNCHER)
     run.record = record_of(data, flip)
     run.sources = dict(sources or {})
+    is_wanted = options.init_from and "init_from" not in run.sources and not list_checkpoints(folder)
+    if on_main(accelerator, bool, is_wanted):
+        run.sources["init_from"] = model_fingerprint(model)
     manifest = None
     if isinstance(data, ImageData):
         manifest = data.manifest
@@ -87,7 +91,7 @@ def start_run(
         raise UserError(f"not every machine sees {folder}: put --output-dir on a file system that they share")
 
     say_batch(run)
-    say(f"model: {type(model).__name__}, {sum(p.numel() for p in model.parameters()):,} parameters")
+    say(f"model: {class_name(model)}, {sum(p.numel() for p in model.parameters()):,} parameters")
     say(f"run: {total_steps:,} steps, in {folder}")
     return run
 
@@ -131,8 +135,6 @@ def _claim(run: Run, manifest: Roster | None, asked: Mapping[str, Any]) -> bool:
     if list_checkpoints(folder):
         run.sources.pop("init_from", None)  # it has not been read again
         run.sources |= stored.get("sources", {})
-    elif run.options.init_from and "init_from" not in run.sources:
-        run.sources["init_from"] = model_fingerprint(run.model)
     description = {
         "format_version": FORMAT_VERSION,
         "script": script_name(),
@@ -214,19 +216,29 @@ def _git_commit() -> str | None:
 def keep_best(run: Run, metric: str, *, higher_is_better: bool) -> None:
     """Write the model to best/ if the evaluation just logged beats every earlier one, in any launch."""
     check_weights(run)
-    if not run.accelerator.is_main_process:
-        return
-    score = run.progress.scores[metric]
     path = run.folder / "best" / "score.json"
-    best = read_json(path)[metric] if path.exists() else None
-    if best is None or (score > best if higher_is_better else score < best):
+
+    def is_best() -> bool:
+        score = run.progress.scores[metric]
+        best = read_json(path)[metric] if path.exists() else None
+        return best is None or (score > best if higher_is_better else score < best)
+
+    if on_main(run.accelerator, is_best):
         _publish_model(run, "best")
-        write_json(path, {"step": run.progress.step, **run.progress.scores})
+        if run.accelerator.is_main_process:
+            write_json(path, {"step": run.progress.step, **run.progress.scores})
 
 
 def _publish_model(run: Run, name: str) -> None:
+    model = run.model if run.model_to_save is None else run.model_to_save
+    with gathered([model]):
+        if run.accelerator.is_main_process:
+            _write_model(run, model, name)
+
+
+def _write_model(run: Run, model: nn.Module, name: str) -> None:
     with drafting(run, name) as draft:
-        run.save_model(run.model if run.model_to_save is None else run.model_to_save, draft)
+        run.save_model(model, draft)
         write_record(run.record, run.folder, draft)
         if not (run.folder / name).exists():
             publish(draft, run.folder / name)
@@ -238,8 +250,8 @@ def _publish_model(run: Run, name: str) -> None:
 
 def finish_run(run: Run, **figures: Any) -> None:
     """Write model/, the curves, and last of all results.json, which marks the run as finished. Ends the job."""
+    _publish_model(run, "model")
     if run.accelerator.is_main_process:
-        _publish_model(run, "model")
         rows = (row for _, row in stream_rows(run.folder))
         plot_curves(rows, run.folder / "pictures" / "curves.png")
         shutil.rmtree(run.folder / DRAFTS, ignore_errors=True)

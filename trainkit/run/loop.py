@@ -23,6 +23,7 @@ from trainkit.run.checkpoints import save_checkpoint
 from trainkit.run.metrics import collect, headline, write_row
 from trainkit.run.micro_batches import MicroBatches, batch_norms, has_sync_batch_norm, micro_batch_numbers
 from trainkit.run.misuse import check_set_up, check_step_ended
+from trainkit.run.sharding import share_buffers
 from trainkit.run.state import Place, Run
 from trainkit.run.whole_batch import EVALUATION
 from trainkit.seeds import derive_seed
@@ -102,6 +103,7 @@ def evaluation_due(run: Run) -> bool:
     due = step % (run.options.eval_every or run.steps_per_epoch) == 0 or step == run.total_steps
     if due:
         _read_clock(run)
+        share_buffers(run.model)
         seed_generators(derive_seed(run.options.seed, EVALUATION), run.accelerator.device)
     return due
 

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from accelerate.utils import DynamoBackend
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torchvision.utils import make_grid
 
 from trainkit.errors import UserError, blame, say
@@ -18,12 +19,14 @@ from trainkit.run.state import Run
 from trainkit.run.trackers import start_trackers
 from trainkit.store.files import replacing
 from trainkit.store.pictures import plot_captioned, save_grid
+from trainkit.store.weights import unsharded
 
 
 def record(run: Run, **means: Tensor) -> None:
     """Note a micro-batch's mean of each metric. Micro-batches are equal in size, so the mean of these is exact."""
     compiled = run.accelerator.state.dynamo_plugin.backend != DynamoBackend.NO
     for name, mean in means.items():
+        mean = unsharded(mean)  # such as the norm of sharded gradients
         # A CUDA graph writes its next outputs over these.
         run.recorded.setdefault(name, []).append(mean.detach().clone() if compiled else mean.detach())
 
@@ -47,7 +50,8 @@ def check_weights(run: Run) -> None:
 
     The loss is computed before the update, so it can be finite on the very step that ruins the weights.
     """
-    finite = [value.isfinite().all() for value in run.model.parameters()]
+    parts = [value.to_local() if isinstance(value, DTensor) else value for value in run.model.parameters()]
+    finite = [value.isfinite().all() for value in parts]
     finite += [(value < math.inf).all() for value in run.model.buffers()]  # an attention mask may hold -inf
     faults = torch.stack(finite).logical_not().sum().float()
     if run.accelerator.reduce(faults, "sum") > 0:

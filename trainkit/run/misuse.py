@@ -3,9 +3,12 @@
 import json
 import time
 
-from trainkit.errors import blame, say, say_once
+from torch.distributed.fsdp import FSDPModule
+
+from trainkit.errors import UserError, blame, say, say_once
+from trainkit.launch.fsdp_config import shard_count
 from trainkit.launch.job import on_main
-from trainkit.run.checkpoints import count_checkpointed
+from trainkit.run.checkpoints import check_nothing_else_is_sharded, count_checkpointed
 from trainkit.run.metrics import start_logs
 from trainkit.run.state import Run
 from trainkit.store.weights import config_of, save_model
@@ -13,6 +16,8 @@ from trainkit.store.weights import config_of, save_model
 
 def check_set_up(run: Run) -> None:
     """Before the first step."""
+    if shard_count() > 1:
+        _check_sharding(run)
     if run.options.quantization_bits != 32 and not run.asked_to_compress:
         say("warning: --quantization-bits does nothing, since the script does not call tk.compress_gradients(run, net)")
     if run.save_model is save_model:
@@ -27,6 +32,16 @@ def check_set_up(run: Run) -> None:
             "warning: something was prepared, registered or compressed after tk.resume, so a resumed run resets it: "
             "call tk.resume last"
         )
+
+
+def _check_sharding(run: Run) -> None:
+    if not isinstance(run.model, FSDPModule):
+        raise UserError("the launch config asks for FSDP, and the script does not call tk.shard on its model")
+    check_nothing_else_is_sharded(run)
+    live = {parameter for model in run.accelerator._models for parameter in model.parameters()}
+    groups = [group for optimizer in run.accelerator._optimizers for group in optimizer.param_groups]
+    if any(parameter not in live for group in groups for parameter in group["params"]):
+        raise UserError("an optimiser was built before tk.shard, so it would train nothing: build it after that call")
 
 
 def _keep_earlier_launch(run: Run) -> None:

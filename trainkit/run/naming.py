@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from accelerate import Accelerator
 
 from trainkit.errors import UserError, blame
+from trainkit.launch.fsdp_config import shard_count
 from trainkit.launch.job import on_main
 from trainkit.launch.options import LaunchOptions, TrainOptions, defaults_of, training_options
 from trainkit.launch.parsing import was_typed
@@ -145,8 +146,11 @@ def resumed_run(options: TrainOptions, unknown: Collection[str] = ()) -> Path | 
 
 
 def needs_first_weights(accelerator: Accelerator, options: TrainOptions) -> bool:
-    """False if a checkpoint will supply them, so that a run resumes even when its `--init-from` is gone."""
-    return resumed_run(options) is None
+    """False if a checkpoint will supply them, so that a run resumes even when its `--init-from` is gone.
+
+    Under sharding it is also false on every process but the main one, whose weights `shard` shares out.
+    """
+    return resumed_run(options) is None and (shard_count() == 1 or accelerator.is_main_process)
 
 
 def resumed_config(options: TrainOptions, kind: Callable[..., Config], derived: Collection[str] = ()) -> Config | None:

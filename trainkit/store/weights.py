@@ -10,7 +10,9 @@ from typing import Any, TypeVar, get_type_hints
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from trainkit.errors import UserError, blame, say
 from trainkit.store.files import FORMAT_VERSION, digest, read_json, with_tuples, write_json
@@ -24,6 +26,16 @@ def config_of(model: nn.Module) -> dict[str, Any]:
     return asdict(config) if is_dataclass(config) and not isinstance(config, type) else {}
 
 
+def unsharded(tensor: Tensor) -> Tensor:
+    """Waits for all processes, if the tensor is sharded."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def class_name(model: nn.Module) -> str:
+    """Sharding gives a model a subclass of its own."""
+    return next(kind.__name__ for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+
+
 def model_fingerprint(*models: nn.Module, without: tuple[str, ...] = ()) -> str:
     """Of every parameter, buffer and config, wherever they were loaded from. It reads all the weights.
 
@@ -34,7 +46,7 @@ def model_fingerprint(*models: nn.Module, without: tuple[str, ...] = ()) -> str:
         for name, tensor in chain(model.named_parameters(), model.named_buffers()):
             if not name.startswith(without):
                 hashed.update(repr((name, tuple(tensor.shape), tensor.dtype)).encode())
-                hashed.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+                hashed.update(unsharded(tensor.detach()).cpu().flatten().view(torch.uint8).numpy().data)
         for module in model.modules():
             config: Any = getattr(module, "config", None)
             settings = config.to_dict() if hasattr(config, "to_dict") else config_of(module)  # transformers', or ours
@@ -49,7 +61,7 @@ def save_model(model: nn.Module, folder: Path) -> None:
     # Copies, because safetensors takes neither channels-last nor shared tensors.
     weights = {name: value.detach().cpu().contiguous().clone() for name, value in model.state_dict().items()}
     safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    header = {"format_version": FORMAT_VERSION, "architecture": type(model).__name__}
+    header = {"format_version": FORMAT_VERSION, "architecture": class_name(model)}
     write_json(folder / "config.json", header | config_of(model))
 
 

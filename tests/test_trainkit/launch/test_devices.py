@@ -136,6 +136,7 @@ def test_running_out_of_memory_names_a_fix_that_resumes(tmp_path):
     words += ["--log-dir", tmp_path / "run"]
     line = refusal(*words, prelude=after_step(3, OUT_OF_MEMORY))
     assert "out of memory" in line and "--grad-accum 2, or --activation-checkpointing" in line
+    assert "4gpu_fsdp.yaml" in line
     for call in ("load_state", "save_state"):  # neither is the checkpoint's fault, or the disk's
         prelude = f"import accelerate\ndef fail(*_, **__): {OUT_OF_MEMORY}\naccelerate.Accelerator.{call} = fail"
         assert refusal(*words, prelude=prelude) == line

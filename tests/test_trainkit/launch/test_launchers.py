@@ -78,8 +78,24 @@ def test_unconnected_processes_are_refused():
     )
 
 
-def test_sharded_training_is_refused():
-    assert "not FSDP" in refusal(SCRIPT, *SHORT, env={"ACCELERATE_USE_FSDP": "true"})
+def test_deepspeed_is_refused():
+    assert "not DEEPSPEED" in refusal(SCRIPT, *SHORT, env={"ACCELERATE_USE_DEEPSPEED": "true"})
+
+
+def test_the_sharded_config_shards_over_cpu_processes(tmp_path):
+    output = command(
+        *accelerate("4gpu_fsdp", "--num_processes", 2), "scripts/template.py", *SHORT, "--log-dir", tmp_path
+    )
+    assert "over 2 processes; each holds 0.2 of 0.4 MiB" in output
+
+
+def test_two_machines_shard_within_each_and_replicate_across(tmp_path):
+    more = ["--num_processes", 4, "--parallelism_config_dp_shard_size", 2, "--main_process_port", free_port()]
+    launcher = accelerate("multinode_fsdp", *more, "--machine_rank")
+    words = ["scripts/template.py", *SHORT, "--output-dir", tmp_path]
+    with ThreadPoolExecutor() as pool:
+        first, _ = pool.map(lambda rank: command(*launcher, rank, *words), range(2))
+    assert "over 2 processes x 2 replicas" in first and results(tmp_path)["examples"] == 179
 
 
 def test_the_first_lines_give_the_real_precision():

@@ -11,6 +11,7 @@ import trainkit as tk
 LOOP = """
     import signal, sys
     words = sys.argv[:]
+    handler = signal.getsignal(signal.SIGINT)
     for seed in (1, 2, 3):
         precision = "bf16" if seed == 3 else "no"
         sys.argv = [*words, "--seed", str(seed), "--output-dir", f"seed-{seed}", "--mixed-precision", precision]
@@ -18,7 +19,7 @@ LOOP = """
             main()
         except tk.RunFinished as finished:
             print("passed over", finished.folder)
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert signal.getsignal(signal.SIGINT) is handler
     assert "trainkit.released" not in sys.modules
 """
 

@@ -100,7 +100,8 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, processe
     train(broken, processes=processes)
 
     assert_same_weights(whole, broken)
-    assert contents(whole / "best") == contents(broken / "best")
+    for name in ("model.safetensors", "score.json"):
+        assert (whole / "best" / name).read_bytes() == (broken / "best" / name).read_bytes()
     assert metrics(broken) == metrics(whole)
     (events,) = (broken / "logs").iterdir()
     assert [event.step for event in EventAccumulator(str(events)).Reload().Scalars("loss")] == [3, 6, 9, 12, 14]

@@ -1,0 +1,149 @@
+"""Shard a model with FSDP2, and give checkpoints and saved models the form that they have without it."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, init_empty_weights
+from accelerate.utils import DynamoBackend
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from trainkit.errors import UserError, blame, say
+from trainkit.launch.fsdp_config import shard_count
+
+ADAM_BYTES = 16  # for a parameter: its weight, its gradient and two moments
+
+
+@contextmanager
+def building(accelerator: Accelerator) -> Iterator[None]:
+    """Around the making of a large model. If it is to be sharded, only the main process gives it weights."""
+    with ExitStack() as stack:
+        if shard_count() > 1 and not accelerator.is_main_process:
+            stack.enter_context(init_empty_weights(include_buffers=False))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))  # of loading weights into no memory
+        yield
+
+
+def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module], methods: Sequence[str] = ()) -> None:
+    """Under an FSDP config, share the main process's weights out. Otherwise it does nothing. Waits for all processes.
+
+    Call it once the weights are initialised, and before the optimiser is built. A device holds one of `blocks` whole
+    at a time. `methods` are those of the model or its blocks, beside `forward`, that read their weights.
+    """
+    shards = shard_count()
+    if shards == 1:
+        return
+    if accelerator.mixed_precision == "fp16":
+        raise UserError("a sharded model trains in bf16 or fp32, and not in fp16: give --mixed-precision bf16, or no")
+    if accelerator.state.dynamo_plugin.backend != DynamoBackend.NO:
+        raise UserError("a sharded model is not compiled: launch it without --dynamo_backend or --tfast")
+    replicas = accelerator.num_processes // shards
+    shape = {"replicate": replicas, "shard": shards} if replicas > 1 else {"shard": shards}
+    mesh = init_device_mesh(accelerator.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+
+    # Autocast alone would keep a bf16 copy of every whole block for backward. The rest may need fp32, as VAR's does.
+    dtype = torch.bfloat16 if accelerator.mixed_precision == "bf16" else None
+    policies = {block: MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False) for block in blocks}
+    for part, policy in {**policies, model: MixedPrecisionPolicy()}.items():
+        _take_main_weights(part, accelerator.device)
+        with blame("the model cannot be sharded", ValueError, NotImplementedError):
+            fully_shard(part, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+        for name in methods:
+            if hasattr(part, name):
+                register_fsdp_forward_method(part, name)
+    share_buffers(model)
+    accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)  # autocast, and no DDP
+
+    held = sum(each.to_local().numel() for each in model.parameters() if isinstance(each, DTensor))
+    whole = sum(each.numel() for each in model.parameters())
+    say(
+        f"sharding: FSDP2, {len(policies)} blocks over {shards} processes{f' x {replicas} replicas' * (replicas > 1)}; "
+        f"each holds {ADAM_BYTES * held / 2**20:,.1f} of {ADAM_BYTES * whole / 2**20:,.1f} MiB of weights, gradients "
+        "and optimiser state"
+    )
+
+
+@torch.no_grad()
+def _take_main_weights(part: nn.Module, device: torch.device) -> None:
+    for parameter in part.parameters():
+        if not isinstance(parameter, DTensor):
+            weight = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+            if not parameter.is_meta:
+                weight.copy_(parameter)
+            dist.broadcast(weight, 0)
+            torch.utils.swap_tensors(parameter, nn.Parameter(weight, parameter.requires_grad))
+
+
+def share_buffers(model: nn.Module) -> None:
+    """Give a sharded model the main process's, such as batch norm's statistics, as DDP does by itself."""
+    if isinstance(model, FSDPModule):
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)
+
+
+def _to_main(shards: DTensor) -> Tensor:
+    """Whole, in the main process's host memory. The others get a placeholder."""
+    whole = shards.full_tensor().detach()
+    return whole.to("cpu", copy=True) if dist.get_rank() == 0 else torch.zeros(1)
+
+
+def _own_part(whole: Tensor, like: DTensor) -> Tensor:
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).clone()
+
+
+@contextmanager
+def gathered(models: Iterable[nn.Module], optimizers: Iterable[Any] = ()) -> Iterator[None]:
+    """Meanwhile the main process can save these as if they were not sharded. Waits for all processes, if they are."""
+
+    def gather_state(optimizer: Any, stored: dict[str, Any]) -> None:
+        for number, state in stored["state"].items():
+            parts = {name: value for name, value in state.items() if isinstance(value, DTensor)}
+            stored["state"][number] = state | {name: _to_main(value) for name, value in parts.items()}
+
+    with ExitStack() as stack:
+        wholes: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
+        for module in (module for model in models for module in model.modules()):
+            for name, shards in list(module._parameters.items()):
+                if isinstance(shards, DTensor):
+                    if shards not in wholes:
+                        wholes[shards] = nn.Parameter(_to_main(shards), shards.requires_grad)
+                    module._parameters[name] = wholes[shards]
+                    stack.callback(module._parameters.__setitem__, name, shards)
+        for optimizer in optimizers:
+            stack.enter_context(optimizer.optimizer.register_state_dict_post_hook(gather_state))
+        yield
+
+
+@contextmanager
+def splitting(models: Iterable[nn.Module], optimizers: Iterable[Any]) -> Iterator[None]:
+    """Meanwhile these load whole tensors, and each process keeps its own part of those that are sharded."""
+
+    def split_weights(model: nn.Module, stored: dict[str, Any], *_: Any) -> None:
+        named = dict(model.named_parameters(remove_duplicate=False))
+        # Tied weights are stored under one of their names.
+        wholes = {parameter: stored[name] for name, parameter in named.items() if name in stored}
+        for name, parameter in named.items():
+            if isinstance(parameter, DTensor) and parameter in wholes:
+                stored[name] = _own_part(wholes[parameter], parameter)
+
+    def split_state(optimizer: Any, stored: dict[str, Any]) -> None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        for number, state in stored["state"].items():
+            for name, value in state.items():
+                if isinstance(value, Tensor):
+                    is_sharded = isinstance(parameters[number], DTensor) and value.shape == parameters[number].shape
+                    state[name] = _own_part(value, parameters[number]) if is_sharded else value.clone()
+
+    with ExitStack() as stack:
+        if shard_count() > 1:
+            for model in models:
+                stack.enter_context(model.register_load_state_dict_pre_hook(split_weights))
+            for optimizer in optimizers:
+                stack.enter_context(optimizer.optimizer.register_load_state_dict_pre_hook(split_state))
+        yield
