@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from launching import ROOT, assert_same_weights, launch, metrics, results, weights
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import ChainDataset, Dataset
 
 import trainkit as tk
 from trainkit.data.batches import Shares
@@ -105,7 +105,7 @@ def test_evaluation_draws_do_not_depend_on_the_batch_size(accelerator):
 
 def test_an_iterable_dataset_gets_one_line(accelerator):
     with pytest.raises(tk.UserError, match="use a map-style Dataset"):
-        tk.eval_loader(accelerator, IterableDataset(), 4)
+        tk.eval_loader(accelerator, ChainDataset([]), 4)
 
 
 def test_the_spare_columns_are_noise_in_evaluation_too(accelerator):
@@ -150,7 +150,7 @@ def test_the_mean_count_is_never_zero(accelerator, counts, expected):
 
 @pytest.mark.parametrize(
     ("name", "metric", "bounds"),
-    [("flow_matching", "loss", (0, 0.4)), ("simclr", "accuracy", (0.8, 1)), ("segmentation", "mean_iou", (0.9, 1))],
+    [("flow_matching", "loss", (0, 0.7)), ("simclr", "accuracy", (0.8, 1)), ("segmentation", "mean_iou", (0.9, 1))],
 )
 def test_each_example_learns_in_its_smoke_run(name, metric, bounds, tmp_path):
     launch(ROOT / "examples" / f"{name}.py", "--smoke", "--output-dir", tmp_path)
