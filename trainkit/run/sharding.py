@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._pytree import tree_map_only
 
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.fsdp_config import shard_count
@@ -52,6 +53,7 @@ def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module
     policies = {block: MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False) for block in blocks}
     for part, policy in {**policies, model: MixedPrecisionPolicy()}.items():
         _take_main_weights(part, accelerator.device)
+        part.register_forward_hook(lambda _, __, output: tree_map_only(Tensor, _without_view, output))
         with blame("the model cannot be sharded", ValueError, NotImplementedError):
             fully_shard(part, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
         for name in methods:
@@ -67,6 +69,11 @@ def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module
         f"each holds {ADAM_BYTES * held / 2**20:,.1f} of {ADAM_BYTES * whole / 2**20:,.1f} MiB of weights, gradients "
         "and optimiser state"
     )
+
+
+def _without_view(output: Tensor) -> Tensor:
+    """FSDP hooks an output, and a change in place to one that is a view would drop that hook."""
+    return output.clone() if output.requires_grad and output._is_view() else output
 
 
 @torch.no_grad()
@@ -124,6 +131,11 @@ def gathered(models: Iterable[nn.Module], optimizers: Iterable[Any] = ()) -> Ite
 def splitting(models: Iterable[nn.Module], optimizers: Iterable[Any]) -> Iterator[None]:
     """Meanwhile these load whole tensors, and each process keeps its own part of those that are sharded."""
 
+    def hide_shards(model: nn.Module, stored: dict[str, Any], *_: Any) -> None:
+        """safetensors looks for tied weights by their memory, which a DTensor does not show."""
+        placeholders = {parameter: torch.zeros(1) for parameter in model.parameters()}
+        stored.update({name: placeholders[each] for name, each in model.named_parameters(remove_duplicate=False)})
+
     def split_weights(model: nn.Module, stored: dict[str, Any], *_: Any) -> None:
         named = dict(model.named_parameters(remove_duplicate=False))
         # Tied weights are stored under one of their names.
@@ -143,6 +155,7 @@ def splitting(models: Iterable[nn.Module], optimizers: Iterable[Any]) -> Iterato
     with ExitStack() as stack:
         if shard_count() > 1:
             for model in models:
+                stack.enter_context(model.register_state_dict_post_hook(hide_shards))
                 stack.enter_context(model.register_load_state_dict_pre_hook(split_weights))
             for optimizer in optimizers:
                 stack.enter_context(optimizer.optimizer.register_load_state_dict_pre_hook(split_state))
