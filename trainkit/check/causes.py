@@ -25,11 +25,11 @@ def weight_gap(one: Notes, other: Notes) -> float:
 
 
 def first_difference(one: Notes, other: Notes) -> int | None:
-    """The first step whose gradients differ. Those after training has become unstable do not count."""
+    """The first step whose gradients differ. Without its batch norm a model may diverge, and later ones do not count."""
     first_loss = None
     for number in sorted(one["steps"].keys() & other["steps"].keys()):
         loss = _mean(other["steps"][number], "loss").abs().sum()
-        if first_loss is not None and not loss < 10 * first_loss + 1:
+        if "batch norm is off" in other["seen"] and first_loss is not None and not loss < 10 * first_loss + 1:
             return None
         gap = _gap(one["steps"][number].get("gradients"), other["steps"][number].get("gradients"))
         if not gap <= (GRADIENT_TOLERANCE if first_loss is None else LATER_TOLERANCE):

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from trainkit.check.draws import Draws, switch_layers_off
 from trainkit.launch.devices import generator_states
 from trainkit.run import folder, loop
-from trainkit.run.micro_batches import MicroBatches
+from trainkit.run.micro_batches import MicroBatches, batch_norms
 from trainkit.run.state import Run
 from trainkit.store.weights import unsharded
 
@@ -64,6 +64,8 @@ def plant(threads: int, kill_at: int | None, held: bool = False) -> None:
         run = start_run(*args, **settings)
         probe.weights["first_weights"] = _flat(run.model.parameters())
         _watch_model(probe, run)
+        if held and batch_norms(run):
+            probe.seen.add("batch norm is off")
         return run
 
     def ending(run: Run, **values: float) -> None:
