@@ -1,6 +1,6 @@
-"""The time to the accuracy with which transformers' Trainer ends, under the settings of its classification guide.
+"""The time to the best accuracy that transformers' Trainer reaches with a given learning rate and length.
 
-    python -m benchmarks.finetune MODEL FOLDER SIDE
+    python -m benchmarks.finetune MODEL FOLDER SIDE LEARNING_RATE EPOCHS [OUR FLAGS]
 
 FOLDER has train/ and val/, each with a folder for each class. Both sides are timed from the launch, with empty caches.
 """
@@ -18,15 +18,17 @@ from typing import Any
 SCRIPT = Path(__file__).parents[1] / "scripts" / "finetune_classifier.py"
 
 
-def with_trainer(name: str, folder: str, side: int, output: str) -> None:
+def with_trainer(name: str, folder: str, side: int, output: str, lr: float = 5e-5, epochs: int = 3) -> None:
     import torch
     import transformers
     from torchvision.datasets import ImageFolder
     from torchvision.transforms import v2
 
     processor = transformers.AutoImageProcessor.from_pretrained(name)
-    floats = [v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize(processor.image_mean, processor.image_std)]
-    train = ImageFolder(f"{folder}/train", v2.Compose([v2.RandomResizedCrop(side), *floats]))
+    colours = getattr(processor, "data_config", None) or dict(mean=processor.image_mean, std=processor.image_std)
+    floats = [v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize(colours["mean"], colours["std"])]
+    changes = [v2.RandomResizedCrop(side, scale=(0.5, 1)), v2.RandomHorizontalFlip()]  # as ours
+    train = ImageFolder(f"{folder}/train", v2.Compose([*changes, *floats]))
     val = ImageFolder(f"{folder}/val", v2.Compose([v2.Resize(side * 8 // 7), v2.CenterCrop(side), *floats]))
     kind = transformers.AutoModelForImageClassification
     model = kind.from_pretrained(name, num_labels=len(train.classes), ignore_mismatched_sizes=True)
@@ -35,25 +37,23 @@ def with_trainer(name: str, folder: str, side: int, output: str) -> None:
         return dict(zip(("pixel_values", "labels"), torch.utils.data.default_collate(examples), strict=True))
 
     def accuracy(answers: Any) -> dict[str, float]:
-        return {"accuracy": (answers.predictions.argmax(1) == answers.label_ids).mean()}
+        share = (answers.predictions.argmax(1) == answers.label_ids).mean()
+        print(f"epoch accuracy {share}", flush=True)
+        return {"accuracy": share}
 
     settings = transformers.TrainingArguments(
         output,
         remove_unused_columns=False,
         eval_strategy="epoch",
-        save_strategy="epoch",
-        learning_rate=5e-5,
+        save_strategy="no",
+        learning_rate=lr,
         per_device_train_batch_size=16,
-        gradient_accumulation_steps=4,
-        per_device_eval_batch_size=16,
-        num_train_epochs=3,
+        per_device_eval_batch_size=64,
+        num_train_epochs=epochs,
         warmup_steps=0.1,
-        load_best_model_at_end=True,
-        metric_for_best_model="accuracy",
     )
     trainer = transformers.Trainer(model, settings, collate, train, val, compute_metrics=accuracy)
     trainer.train()
-    print(f"final accuracy {trainer.state.best_metric}", flush=True)
 
 
 def accuracies(words: list[Any], pattern: str, cache: str) -> Iterator[tuple[float, float]]:
@@ -68,15 +68,19 @@ def accuracies(words: list[Any], pattern: str, cache: str) -> Iterator[tuple[flo
                 yield float(found[1]), time.perf_counter() - start
 
 
-def main(name: str, folder: str, side: str) -> None:
+def main(name: str, folder: str, side: str, lr: str, epochs: str, *more: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        call = f"from benchmarks.finetune import *; with_trainer(*{(name, folder, int(side), f'{scratch}/theirs')})"
-        ((goal, their_seconds),) = accuracies(["-c", call], "final accuracy", scratch)
-        flags = ["--model", name, "--data", folder, "--image-size", side, "--output-dir", f"{scratch}/ours"]
-        ours = list(accuracies([SCRIPT, *flags], r"(?:: |val_)accuracy", scratch))
-    print(f"Trainer ends with {goal:.1%} after {their_seconds:.0f} s")
-    for accuracy, seconds in ours:
-        print(f"we have {accuracy:.1%} after {seconds:.0f} s, which is {seconds / their_seconds:.2f} of its time")
+        arguments = name, folder, int(side), f"{scratch}/theirs", float(lr), int(epochs)
+        call = f"from benchmarks.finetune import *; with_trainer(*{arguments})"
+        theirs = list(accuracies(["-c", call], "epoch accuracy", scratch))
+        flags = ["--model", name, "--data", folder, "--image-size", side, "--output-dir", f"{scratch}/ours", *more]
+        ours = list(accuracies([SCRIPT, *flags], r"(?:alone: |val_)accuracy", scratch))
+    for who, points in {"Trainer": theirs, "ours": ours}.items():
+        print(f"{who}: {', '.join(f'{accuracy:.1%} after {seconds:.0f} s' for accuracy, seconds in points)}")
+    goal, their_seconds = max(theirs, key=lambda point: point[0])
+    reached = [seconds for accuracy, seconds in ours if accuracy >= goal - 0.01]
+    verdict = f"after {reached[0] / their_seconds:.2f} of its time" if reached else "never"
+    print(f"Trainer's best is {goal:.1%}, and we come within a point of it {verdict}")
 
 
 if __name__ == "__main__":

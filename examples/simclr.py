@@ -76,9 +76,9 @@ def contrastive_loss(run: tk.Run, projections: Tensor, temperature: float) -> Te
 
 @torch.no_grad()
 def embed(accelerator: Accelerator, net: nn.Module, batches: Iterable[tk.Batch]) -> list[Tensor]:
-    """The features and the labels."""
+    """The features, the labels and the images' positions."""
     net.eval()
-    rows = [accelerator.gather_for_metrics((net(batch.images)[1], batch.labels)) for batch in batches]
+    rows = [accelerator.gather_for_metrics((net(batch.images)[1], batch.labels, batch.indices)) for batch in batches]
     net.train()
     return [torch.cat(column) for column in zip(*rows, strict=True)]
 
@@ -126,11 +126,10 @@ def main() -> None:
             tk.record(run, loss=loss)
 
         if tk.evaluation_due(run):
-            known, known_labels = embed(accelerator, net, tk.stoppable(run, memory_loader))
-            features, labels = embed(accelerator, net, tk.stoppable(run, val_loader))
+            known, known_labels, _ = embed(accelerator, net, tk.stoppable(run, memory_loader))
+            features, labels, positions = embed(accelerator, net, tk.stoppable(run, val_loader))
             nearest = (features @ known.T).argmax(1)
-            accuracy = (known_labels[nearest] == labels).float().mean().item()
-            tk.log_evaluation(run, {"accuracy": accuracy, "examples": len(labels)})
+            tk.log_evaluation(run, tk.accuracy_scores(known_labels[nearest] == labels, positions, val))
             tk.keep_best(run, "accuracy", higher_is_better=True)
             shown = range(0, len(labels), math.ceil(len(labels) / 16))
             pairs = [image for row in shown for image in (val[row][0], memory[int(nearest[row])][0])]

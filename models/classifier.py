@@ -27,6 +27,8 @@ class Preprocessing:
     offset: tuple[float, ...]
     bgr: bool = False
     palette: list[list[float]] | None = None  # ImageGPT's, which reads each pixel's nearest colour
+    to_even: bool = False  # whether half of an odd margin is rounded to even, or down
+    padding: tuple[Any, ...] = ()  # if it pads: the resized length, whether that is the longer side's, and the colour
 
 
 class Classifier(nn.Module):
@@ -97,7 +99,8 @@ class Classifier(nn.Module):
 
     def _logits(self, images: Tensor) -> Tensor:
         side = self.preprocessing.side
-        margin = (images.shape[-1] - side) // 2
+        half = (images.shape[-1] - side) / 2
+        margin = round(half) if self.preprocessing.to_even else int(half)
         images = images[:, :, margin : margin + side, margin : margin + side]
         if self.preprocessing.palette:
             return self.network(nearest_colours(images, self.palette), use_cache=False).logits

@@ -23,6 +23,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 FORMAT_VERSION = 1
@@ -32,10 +33,11 @@ INCIDENTAL |= {"max_device_gib", "val_batch_size", "stop_after", "log_every", "e
 INCIDENTAL |= {"save_minutes", "keep_checkpoints", "report_to", "project", "run_name", "mixed_precision", "override"}
 INCIDENTAL |= {"fingerprints"}
 MODEL_OPTIONS = ("init_from", "vae", "clusters", "perceptual")
-NOT_FIGURES = ("step", "steps", "epoch", "examples", "num_processes", "micro_batches", "gathered_batch")
+NOT_FIGURES = ("step", "steps", "epoch", "examples", "num_processes", "micro_batches", "gathered_batch", "copies")
 NOT_CURVES = ("lr", "wd", "stage")
 MOST_PANELS = 9
 MOST_POINTS = 2000
+FLIPS = 10_000  # of the paired test
 
 
 @dataclass
@@ -229,6 +231,42 @@ def summarise(members: list[Run], name: str) -> tuple[float | None, float | None
     return statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None
 
 
+def paired_answers(members: list[Run]) -> tuple[Any, np.ndarray] | None:
+    """Which images a row's runs were scored on, and how many of each group they got right on average."""
+    stored = [read_json(run.folder / "answers.json") if run.results else None for run in members]
+    answers = [each for each in stored if each]
+    if len(answers) < len(members) or len({each["images"] for each in answers}) > 1:
+        return None
+    correct = np.mean([list(map(int, each["correct"])) for each in answers], 0)
+    groups = answers[0]["groups"] or list(range(len(correct)))
+    return (members[0].inputs.get("data", [None])[0], answers[0]["images"], tuple(groups)), np.bincount(groups, correct)
+
+
+def chance_of(differences: np.ndarray) -> float:
+    """How often their sum is as large with random signs. For two single runs this is McNemar's test."""
+    differences = differences[differences != 0]
+    generator = np.random.default_rng(0)
+    sums = [differences @ generator.choice([-1, 1], len(differences)) for _ in range(FLIPS)]
+    return float(np.mean(np.abs(sums) >= abs(differences.sum()) - 1e-9))
+
+
+def compare_accuracies(rows: list[Row]) -> str:
+    """Each row beside the best of those that were scored on the same images."""
+    by_images: dict[Any, dict[int, np.ndarray]] = {}
+    for number, (_, members) in enumerate(rows, 1):
+        if found := paired_answers(members):
+            by_images.setdefault(found[0], {})[number] = found[1]
+    lines = []
+    for answers in by_images.values():
+        best = max(answers, key=lambda number: answers[number].sum())
+        for number in sorted(answers.keys() - {best}):
+            chance = chance_of(answers[best] - answers[number])
+            verdict = "by no more than chance" if chance >= 0.05 else "by more than chance"
+            p = f"p = {chance:.2g}" if chance else f"p < {1 / FLIPS}"
+            lines.append(f"\nOn the same images, the accuracies of rows {number} and {best} differ {verdict} ({p}).\n")
+    return "".join(lines)
+
+
 def printable(text: str) -> str:
     return " ".join(text.encode(errors="backslashreplace").decode().split())
 
@@ -317,7 +355,7 @@ def main() -> None:
         print(f"note: the picture has no room for {', '.join(left_out)}: choose with --figures")
 
     rows = group(runs)
-    table = as_markdown(rows, figures)
+    table = as_markdown(rows, figures) + compare_accuracies(rows)
     print(table)
     try:
         options.output_dir.mkdir(parents=True, exist_ok=True)

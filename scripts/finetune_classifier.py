@@ -12,7 +12,6 @@ has the figures.
 """
 
 import math
-from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -28,17 +27,20 @@ from torchvision.transforms import v2
 import trainkit as tk
 from models.classifier import Classifier
 from trainkit import common, option
-from trainkit.tasks.backbones import Pretrained, build_classifier, keep_base, open_pretrained, own_base, untrained
-from trainkit.tasks.classification import (
-    Answers,
-    class_figures,
-    images_to_score,
-    plot_answers,
-    score_answers,
-    write_predictions,
+from trainkit.tasks.backbones import (
+    Pretrained,
+    build_classifier,
+    keep_base,
+    locate_pretrained,
+    open_pretrained,
+    own_base,
+    untrained,
 )
+from trainkit.tasks.classification import images_to_score, unseen_images
 from trainkit.tasks.features import backbone_fingerprint
-from trainkit.tasks.heads import FeatureSet, class_weights, feature_sets, filling_a_batch, fit_head, some_of_each
+from trainkit.tasks.heads import class_weights, feature_sets, filling_a_batch, fit_head, some_of_each
+from trainkit.tasks.judging import gives_several, predict, score
+from trainkit.tasks.several_labels import label_matrix, label_names
 
 # Shares of a typical weight: Adam moves a weight by about the rate, and one model's are 15 times another's.
 HEAD_RATE = 5e-3
@@ -116,13 +118,31 @@ def build_optimizer(options: Options, model: Classifier) -> torch.optim.Optimize
     return torch.optim.AdamW(groups, weight_decay=options.weight_decay, eps=1e-6, fused=True)
 
 
-def fit_head_first(run: tk.Run, options: Options, model: Classifier, train: FeatureSet, val: FeatureSet) -> None:
+def fit_head_first(run: tk.Run, options: Options, model: Classifier, data: tk.ImageData, matrix: Tensor | None) -> None:
     """By logistic regression on the frozen backbone's features. The peak learning rates then follow from it."""
-    fit_head(run.accelerator, model, some_of_each(train), balanced=options.balance)
-    right = model(val.features).argmax(1) == val.labels
-    run.state["head_accuracy"] = right.sum().item() / len(right)
-    run.state["rates"] = tk.on_main(run.accelerator, peak_rates, options, model)
-    tk.say(f"the head alone: accuracy {run.state['head_accuracy']:.4g}")
+    accelerator = run.accelerator
+    train, val = feature_sets(
+        accelerator, options, model, data, data.train if options.freeze else some_of_each(data.train)
+    )
+    fit_head(accelerator, model, some_of_each(train), options.balance, matrix)
+    loader = accelerator.prepare(tk.eval_loader(accelerator, val, options.val_batch_size))
+    scores = score(accelerator, model, loader, data.val, matrix)
+    run.state["head_accuracy"] = scores["accuracy"]
+    run.state["head_accuracy_interval"] = scores["accuracy_interval"]
+    run.state["rates"] = tk.on_main(accelerator, peak_rates, options, model)
+    tk.say(
+        "the head alone: accuracy {:.4g} (95%: {:.3g} to {:.3g})".format(
+            scores["accuracy"], *scores["accuracy_interval"]
+        )
+    )
+
+
+def losses_of(logits: Tensor, targets: Tensor, smoothing: float, several: bool) -> Tensor:
+    """One for each image."""
+    if several:
+        smoothed = (1 - smoothing) * targets + smoothing / 2
+        return F.binary_cross_entropy_with_logits(logits, smoothed, reduction="none").mean(1)
+    return F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
 
 
 @torch.random.fork_rng([])
@@ -150,36 +170,22 @@ def augment(options: Options, images: Tensor, targets: Tensor, side: int, step: 
     return [images, rearrange(targets, "two (b k) -> (b two) k", b=len(images) // 2)]
 
 
-@torch.no_grad()
-def classify(accelerator: Accelerator, model: Classifier, batches: Iterable[tk.Batch]) -> Answers:
-    """In order, on the CPU of every process."""
-    rows = []
-    for batch in batches:
-        with accelerator.autocast():
-            logits = model(batch.images).float()
-        confidences, predictions = logits.softmax(1).max(1)
-        losses = F.cross_entropy(logits, batch.labels, reduction="none")
-        best = logits.topk(min(5, logits.shape[1])).indices
-        in_top_5 = (best == batch.labels[:, None]).sum(1)
-        # One row per image, so that the repeats which fill the last batch can be dropped.
-        row = batch.indices, batch.labels, predictions, confidences, losses, in_top_5
-        rows.append(accelerator.gather_for_metrics(row))
-    return Answers(*(torch.cat(column).cpu() for column in zip(*rows, strict=True)))
-
-
 def train(accelerator: Accelerator, options: Options) -> None:
     check_options(accelerator, options)
     options = tk.find_run(accelerator, options)
 
     # Data
     source = find_source(options)
-    data = tk.load_data(accelerator, tk.data_request(options), labelled=True, **source.framing)
+    data = tk.load_data(accelerator, tk.data_request(options), labelled=True, several_labels=True, **source.framing)
     total_steps, steps_per_epoch = tk.run_length(options, max(len(data.train), options.batch_size))
-    weights = class_weights(data) if options.balance else torch.ones(len(data.classes))
-    weights = weights.to(accelerator.device)
+    labels = label_names(data)
+    matrix = label_matrix(data, labels).to(accelerator.device) if labels else None
+    if labels and options.balance:
+        raise tk.UserError("--balance weighs classes, and these images have several labels each: leave it out")
+    weights = class_weights(data).to(accelerator.device) if options.balance else None
 
     # Model and optimiser. The model stays in eval mode, as small batches would spoil batch norm's statistics.
-    model = build_classifier(source, data.classes)
+    model = build_classifier(source, labels or data.classes, several=bool(labels))
     sources = {"init_from": backbone_fingerprint(model)} if source.weights else {}
     model.freeze_unused()
     model.to(accelerator.device)
@@ -204,10 +210,7 @@ def train(accelerator: Accelerator, options: Options) -> None:
     if options.freeze:
         train_set, val_set = feature_sets(accelerator, options, model, data, data.train)
     if run.progress.step == 0:
-        features = (train_set, val_set)
-        if not options.freeze:
-            features = feature_sets(accelerator, options, model, data, some_of_each(data.train))
-        fit_head_first(run, options, model, *features)
+        fit_head_first(run, options, model, data, matrix)
         scored.load_state_dict(model.state_dict())
     peaks = dict(zip(GROUPS, run.state["rates"], strict=False))
     train_set = filling_a_batch(train_set, options.batch_size)
@@ -223,14 +226,15 @@ def train(accelerator: Accelerator, options: Options) -> None:
         for number, batch in zip(micro_batches.numbers, micro_batches, strict=True):
             inputs = batch.images
             targets = (batch.labels[:, None] == torch.arange(len(data.classes), device=inputs.device)).float()
+            if matrix is not None:
+                targets = targets @ matrix
             if not options.freeze:
                 side = source.preprocessing.side
                 inputs, targets = augment(options, inputs, targets, side, step, first=number * len(inputs))
             with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
-                logits = net(inputs)
-                losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=options.label_smoothing)
+                losses = losses_of(net(inputs), targets, options.label_smoothing, several=bool(labels))
                 # Not cross_entropy's own weights, which would turn a common image's smoothing into a rare label.
-                loss = (losses * (targets @ weights)).mean()
+                loss = losses.mean() if weights is None else (losses * (targets @ weights)).mean()
                 accelerator.backward(loss)
                 if accelerator.sync_gradients:
                     accelerator.clip_grad_norm_(net.parameters(), 1.0)
@@ -242,45 +246,42 @@ def train(accelerator: Accelerator, options: Options) -> None:
             tk.record(run, loss=loss)
 
         if tk.evaluation_due(run):
-            answers = classify(accelerator, scored, tk.stoppable(run, val_loader))
-            tk.log_evaluation(run, score_answers(answers))
-            tk.keep_best(run, "accuracy", higher_is_better=True)
-            run.state["classes"] = class_figures(answers.labels, answers.predictions, data.classes)
-            if step == total_steps:
-                plot_answers(answers, data.val, data.classes, run.folder / "pictures")
+            pictures = run.folder / "pictures" if step == total_steps else None
+            scores = score(accelerator, scored, tk.stoppable(run, val_loader), data.val, matrix, pictures)
+            run.state["classes"] = scores.pop("classes")
+            tk.log_evaluation(run, scores)
+            tk.keep_best(run, "mean_average_precision" if labels else "accuracy", higher_is_better=True)
         lr = factor * peaks["head" if options.freeze else "backbone"]
         tk.end_step(run, lr=lr, epoch=step / steps_per_epoch)  # logs, saves and stops, each when it is due
 
-    tk.finish_run(run, head_accuracy=run.state["head_accuracy"], classes=run.state["classes"])
+    if not options.freeze and run.progress.scores["accuracy"] <= run.state["head_accuracy"]:
+        tk.say("note: this ends no better than its head alone, as is usual with few images. --freeze trains only that")
+    tk.finish_run(run, **{name: value for name, value in run.state.items() if name != "rates"})
 
 
 def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     outputs = ("results.json", "confusion.png", "mistakes.png")
-    saved, folder, options, request = tk.start_evaluation(
-        accelerator, options, options.predict or options.data, outputs
-    )
+    subject = options.predict or options.data
+    saved, folder, options, request = tk.start_evaluation(accelerator, options, subject, outputs, locate_pretrained)
     source = open_pretrained(str(saved), options.image_size)
     model = build_classifier(source).to(accelerator.device)
     fingerprints = {"model": tk.model_fingerprint(model)}
+    matrix = None
     if options.predict:
         images = tk.load_unlabelled(options.predict, white=options.white_level, **source.framing)
     else:
         data = tk.load_data(accelerator, request, training=False, **source.framing)
-        images = images_to_score(data, source.classes)
+        matrix = label_matrix(data, source.classes) if gives_several(model) else None
+        images = images_to_score(data, source.classes) if matrix is None else unseen_images(data)
         fingerprints["data"] = data.fingerprint
     images = tk.drop_unreadable(accelerator, options, images)
     loader = accelerator.prepare(tk.eval_loader(accelerator, images, options.val_batch_size, options.workers))
 
-    answers = classify(accelerator, model, loader)
+    results: dict[str, Any] = {"examples": len(images)}
     if options.predict:
-        write_predictions(folder / "predictions.csv", images, source.classes, answers.predictions, answers.confidences)
-        results: dict[str, Any] = {"examples": len(answers.labels)}
+        predict(accelerator, model, loader, images, folder / "predictions.csv")
     else:
-        plot_answers(answers, images, source.classes, folder)
-        results = {
-            **score_answers(answers),
-            "classes": class_figures(answers.labels, answers.predictions, source.classes),
-        }
+        results = score(accelerator, model, loader, images, matrix, folder)
     tk.finish_job(accelerator, options, folder, results | images.bad.counts(), **fingerprints)
 
 

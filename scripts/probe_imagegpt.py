@@ -74,7 +74,8 @@ def main() -> None:
         order = torch.randperm(len(data.train), generator=tk.generator(options.seed, "probe"))
         train_images = data.train.subset(order[: options.train_images])
     train_images = tk.drop_unreadable(accelerator, options, train_images)
-    fitted, held = tk.hold_out(train_images.labels.cpu())
+    groups = None if train_images.groups is None else train_images.groups[train_images.rows]
+    fitted, held = tk.hold_out(train_images.labels.cpu(), groups)
     if not len(held) or len(train_images.labels.unique()) < 2:
         raise tk.UserError("the probe needs two classes, and two training images of one class: give it more")
     fingerprints = {"model": tk.model_fingerprint(model), "data": data.fingerprint}
@@ -90,15 +91,16 @@ def main() -> None:
         probe = make_pipeline(StandardScaler(), LogisticRegression(C=1 / options.l2, max_iter=options.iterations))
         probe.fit(features[fitted].numpy(), train_labels[fitted].numpy())
         held_out = probe.score(features[held].numpy(), train_labels[held].numpy())
-        tested = probe.score(test[:, place].double().numpy(), test_labels.numpy())
-        scores.append((layer, held_out, tested))
+        correct = probe.predict(test[:, place].double().numpy()) == test_labels.numpy()
+        scores.append((layer, held_out, correct))
 
     # Results
-    _, held_outs, tests = zip(*sorted(gather_object(scores)), strict=True)
+    _, held_outs, answers = zip(*sorted(gather_object(scores)), strict=True)
+    tests = [float(correct.mean()) for correct in answers]
     best = held_outs.index(max(held_outs))
     tk.plot_lines({"held out": held_outs, "test": tests}, "layer", "accuracy", folder / "probe.png")
-    results = {"accuracy": tests[best], "best_layer": best, "examples": len(test)}
-    results |= {"held_out_by_layer": held_outs, "test_by_layer": tests}
+    results = tk.accuracy_scores(torch.tensor(answers[best]), torch.arange(len(test)), test_images)
+    results |= {"best_layer": best, "held_out_by_layer": held_outs, "test_by_layer": tests}
     results |= (train_images.bad | test_images.bad).counts()
     tk.finish_job(accelerator, options, folder, results, **fingerprints)
 

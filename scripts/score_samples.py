@@ -20,10 +20,18 @@ from PIL.Image import Resampling
 from torch import Tensor
 
 import trainkit as tk
-from models.distances import NEIGHBOURS, compare, nearest
+from models.distances import NEIGHBOURS, compare, frechet_distance, gaussian_of, nearest
 from trainkit import option
 from trainkit.tasks.features import extract_features
-from trainkit.tasks.scoring import NpzImages, feature_network, read_samples, samples_fingerprint, stored_gaussian
+from trainkit.tasks.scoring import (
+    ARRAYS,
+    NpzImages,
+    feature_network,
+    has_only_statistics,
+    read_samples,
+    samples_fingerprint,
+    stored_gaussian,
+)
 
 PUBLISHED_SAMPLES = 50_000
 SAMPLES_SHOWN = 12
@@ -31,7 +39,7 @@ SAMPLES_SHOWN = 12
 
 @dataclass
 class Options(tk.DataOptions):
-    samples: str | None = option(None, "a folder of images, a sampler's output folder, or an .npz")
+    samples: str | None = option(None, "a folder of images, a sampler's output folder, or an .npz or .npy")
     image_size: int | None = option(None, "side of both sets; by default the samples'", low=1, high=8192)
     reference: Literal["train", "eval"] = option("train", "the split of --data to compare with")
     reference_images: int | None = option(None, "use only this many of them", low=NEIGHBOURS + 1)
@@ -51,12 +59,14 @@ def some_of(images: tk.ImageSet, count: int | None) -> tk.ImageSet:
     return images.subset(torch.randperm(len(images), generator=tk.generator("reference"))[:count].sort().values)
 
 
-def real_images(accelerator: Accelerator, options: Options, side: int) -> tuple[tk.ImageSet, Any, Any]:
-    """The reference, the held-out images, and the data's fingerprint with whatever else expires a cache."""
-    if options.baseline and (options.reference == "eval" or options.data.endswith(".npz")):
+def real_images(accelerator: Accelerator, options: Options, side: int) -> tuple[Any, Any, Any]:
+    """The reference if it has images, the held-out images, and the fingerprint with whatever else expires a cache."""
+    if options.baseline and (options.reference == "eval" or options.data.endswith(ARRAYS)):
         raise tk.UserError("--baseline needs held-out images beside the reference: give --data with its training split")
-    if options.data.endswith(".npz"):
-        images = read_samples(options.data, side)
+    if has_only_statistics(options.data):
+        return None, None, [tk.files_fingerprint([Path(options.data).expanduser()])]
+    if options.data.endswith(ARRAYS):
+        images = read_samples(options.data, side, whole=False)
         return images, None, [samples_fingerprint(images)]
     data = tk.load_data(
         accelerator, tk.data_request(options), side, training=False, resample=Resampling[options.resample.upper()]
@@ -104,6 +114,15 @@ def main() -> None:
     network = feature_network(options.features, options.feature_size, options.inception_weights, device)
     side = samples.framing.side
     reference, held_out, identity = real_images(accelerator, options, side)
+    gaussian = None
+    if reference is None or (options.data.endswith(".npz") and options.features == "inception"):
+        gaussian = stored_gaussian(Path(options.data).expanduser())
+    width = network.extractor.width
+    if gaussian and (gaussian.mean.shape, gaussian.covariance.shape) != ((width,), (width, width)):
+        raise tk.UserError(
+            f"{options.data} has statistics of {gaussian.mean.numel()} features, and --features {options.features} "
+            f"gives {width}: use the network that made them"
+        )
     folder = tk.claim_output(accelerator, options, ("results.json", "nearest.png"))
 
     def with_features(images: tk.ImageSet, name: str, key: object = None) -> tuple[tk.ImageSet, Tensor]:
@@ -122,13 +141,17 @@ def main() -> None:
     # Their features
     fingerprints = {"samples": samples_fingerprint(samples), "data": identity[0], "model": network.extractor.identity}
     samples, ours = with_features(samples, "samples")
+    described = network.description | {"examples": len(samples), "image_size": side}
+    described["fd_statistics"] = "the file's own" if gaussian else "the reference images'"
+    if gaussian and reference is None:
+        tk.say("note: the reference has only statistics, so fd is the only metric")
+        distance = {"fd": frechet_distance(gaussian_of(ours), gaussian)}
+        tk.finish_job(accelerator, options, folder, distance | described | samples.bad.counts(), **fingerprints)
+        return
     if (options.reference_images or len(reference)) < len(reference):
         tk.say("note: with --reference-images, nearest.png misses any copy of the images that are left out")
     reference = some_of(reference, options.reference_images)
     reference, theirs = with_features(reference, "reference images", (identity, options.reference))
-    gaussian = None
-    if options.data.endswith(".npz") and options.features == "inception":
-        gaussian = stored_gaussian(Path(options.data).expanduser())
     if len(samples) < PUBLISHED_SAMPLES:
         tk.say(
             f"warning: published figures use {PUBLISHED_SAMPLES:,} samples, and fewer raise fd. Compare these only "
@@ -137,8 +160,7 @@ def main() -> None:
 
     # The metrics
     results: dict[str, Any] = tk.on_main(accelerator, compare, ours, theirs, gaussian)
-    results |= {"examples": len(samples), "reference_examples": len(reference), "image_size": side}
-    results |= network.description | {"fd_statistics": "the file's own" if gaussian else "the reference images'"}
+    results |= described | {"reference_examples": len(reference)}
     if options.baseline:
         held_out, real = with_features(some_of(held_out, len(samples)), "held-out images", (identity, "eval"))
         if len(held_out) < len(samples):

@@ -48,15 +48,14 @@ class Net(nn.Module):  # EDIT: your model
 
 
 @torch.no_grad()
-def evaluate(accelerator: Accelerator, net: nn.Module, batches: Iterable[tk.Batch]) -> dict[str, float]:
+def evaluate(accelerator: Accelerator, net: nn.Module, batches: Iterable[tk.Batch]) -> list[Tensor]:
     net.eval()
     rows = []
     for batch in batches:
         correct = net(batch.images).argmax(1) == batch.labels  # EDIT: your metric, one row for each example
-        rows.append(accelerator.gather_for_metrics(correct))  # drops the repeats that fill the last batch
+        rows.append(accelerator.gather_for_metrics((correct, batch.indices)))  # drops the last batch's repeats
     net.train()
-    correct = torch.cat(rows)
-    return {"accuracy": correct.sum().item() / len(correct), "examples": len(correct)}
+    return [torch.cat(column) for column in zip(*rows, strict=True)]
 
 
 def main() -> None:
@@ -101,7 +100,8 @@ def main() -> None:
             tk.record(run, loss=loss)
 
         if tk.evaluation_due(run):
-            tk.log_evaluation(run, evaluate(accelerator, net, tk.stoppable(run, val_loader)))
+            correct, positions = evaluate(accelerator, net, tk.stoppable(run, val_loader))
+            tk.log_evaluation(run, tk.accuracy_scores(correct, positions, data.val))  # EDIT: any dict of numbers
             tk.keep_best(run, "accuracy", higher_is_better=True)
         tk.end_step(run, lr=lr)  # logs, saves and stops, each when it is due
 

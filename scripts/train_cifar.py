@@ -127,7 +127,7 @@ def learning_rate(options: Options, progress: float) -> float:
 def classify(
     accelerator: Accelerator, net: nn.Module, batches: Iterable[tk.Batch], tta: bool, flip: bool
 ) -> list[Tensor]:
-    """Every image's label, predicted class, confidence and loss, in order, on the CPU of every process."""
+    """Every image's position, label, predicted class, confidence and loss, in order, on the CPU of every process."""
     net.eval()
     rows = []
     for batch in batches:
@@ -136,14 +136,13 @@ def classify(
         confidences, predictions = logits.softmax(1).max(1)
         losses = F.cross_entropy(logits, batch.labels, reduction="none")
         # One row per image, so that the repeats which fill the last batch can be dropped.
-        rows.append(accelerator.gather_for_metrics((batch.labels, predictions, confidences, losses)))
+        rows.append(accelerator.gather_for_metrics((batch.indices, batch.labels, predictions, confidences, losses)))
     net.train()
     return [torch.cat(column).cpu() for column in zip(*rows, strict=True)]
 
 
-def score(labels: Tensor, predictions: Tensor, losses: Tensor) -> dict[str, float]:
-    accuracy = (predictions == labels).double().mean().item()
-    return {"accuracy": accuracy, "loss": losses.double().mean().item(), "examples": len(labels)}
+def score(images: tk.ImageSet, positions: Tensor, correct: Tensor, losses: Tensor) -> dict[str, Any]:
+    return tk.accuracy_scores(correct, positions, images) | {"loss": losses.double().mean().item()}
 
 
 def train(accelerator: Accelerator, options: Options) -> None:
@@ -197,8 +196,9 @@ def train(accelerator: Accelerator, options: Options) -> None:
         if tk.evaluation_due(run):
             last = step == total_steps
             batches = tk.stoppable(run, val_loader)
-            labels, predictions, _, losses = classify(accelerator, net, batches, options.tta and last, options.flip)
-            tk.log_evaluation(run, score(labels, predictions, losses))
+            tta = options.tta and last
+            positions, labels, predictions, _, losses = classify(accelerator, net, batches, tta, options.flip)
+            tk.log_evaluation(run, score(data.val, positions, predictions == labels, losses))
             tk.keep_best(run, "accuracy", higher_is_better=True)
             if last:
                 plot_confusion(labels, predictions, data.classes, run.folder / "pictures" / "confusion.png")
@@ -224,13 +224,13 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     loader = tk.eval_loader(accelerator, images, options.val_batch_size, options.workers)
     net, loader = accelerator.prepare(model, loader)
 
-    labels, predictions, confidences, losses = classify(accelerator, net, loader, options.tta, options.flip)
+    positions, labels, predictions, confidences, losses = classify(accelerator, net, loader, options.tta, options.flip)
     if options.predict:
         write_predictions(folder / "predictions.csv", images, classes, predictions, confidences)
-        results: dict[str, float] = {"examples": len(predictions)}
+        results: dict[str, Any] = {"examples": len(predictions)}
     else:
         plot_confusion(labels, predictions, classes, folder / "confusion.png")
-        results = score(labels, predictions, losses)
+        results = score(images, positions, predictions == labels, losses)
     tk.finish_job(accelerator, options, folder, results | images.bad.counts(), **fingerprints)
 
 

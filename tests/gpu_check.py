@@ -65,7 +65,7 @@ def all_checks(root, gpus):
     checks.append(Check("vectors-and-codec", [Launch(vectors)], (("TEST_DEVICE", "cuda" if gpus else "cpu"),)))
     checks += [task_check(root, f"{name}-fp16", jobs, *fp16) for name, jobs in tasks.items()]
     checks += [
-        task_check(root, "finetune", finetune, *bf16, "--mixup", 0.2, "--ema", 0.9, "--rand-augment", 9),
+        task_check(root, "finetune", finetune[:1], *bf16, "--mixup", 0.2, "--ema", 0.9, "--rand-augment", 9),
         task_check(root, "streamed", cifar[:1], *bf16, "--max-device-gib", 0, "--workers", 2),
         task_check(root, "accumulation", var_alone, *fp16, "--grad-accum", 2, "--activation-checkpointing"),
         task_check(root, "cuda-graphs", var_alone, *bf16, "--tfast", 1),

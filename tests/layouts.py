@@ -40,7 +40,7 @@ def read(root, **flags):
 
 
 def warnings(source):
-    return [remark for remark in source.remarks if remark.startswith("warning")]
+    return [remark for remark in source.remarks if remark.startswith("warning")] + list(source.doubts)
 
 
 def labelled(source):
@@ -120,6 +120,17 @@ def one_table_with_a_split_column(root, splits, random):
             put(root / "images" / f"{shade}.png", png(shade))
             rows.append({"path": f"images\\{shade}.png", "class": label, "split": name})
     write_table(root / "labels.csv", rows, random)
+
+
+def lists_of_paths(root, splits, random):
+    line = random.choice(["{path}", "{path} {label}", "{path}, {number}, 0", "./{path}\t{number}\r"])
+    classes = sorted(set(next(iter(splits.values())).values()))
+    for name, split in splits.items():
+        lines = []
+        for shade, label in split.items():
+            put(root / (path := f"photos/{label}s/{shade}.png"), png(shade))
+            lines.append(line.format(path=path, label=f"{label}s", number=classes.index(label)))
+        put(root / "lists" / f"{name}.txt", "\n".join(lines))
 
 
 def parquet_of_paths(root, splits, random):

@@ -45,7 +45,7 @@ TASKS = [
         Job("fit_triplane", "psnr"),
         Job("render_triplane", "frames", ("--model", "fit_triplane")),
     ],
-    [Job("finetune_classifier", "accuracy")],
+    [Job("finetune_classifier", "accuracy"), Job("cross_validate", "accuracy")],
     [Job("template", "accuracy")],
 ]
 

@@ -13,6 +13,7 @@ from trainkit.errors import UserError, blame, say, say_table
 from trainkit.launch.job import accelerator_settings, compile_mode, on_main, start_job
 from trainkit.launch.options import DataOptions, LaunchOptions, TrainOptions, common, flag, option
 from trainkit.launch.parsing import was_typed, with_preset
+from trainkit.run.accuracy import accuracy_scores
 from trainkit.run.checkpoints import resume
 from trainkit.run.compression import compress_gradients
 from trainkit.run.folder import RunFinished, finish_job, finish_run, keep_best, start_run
@@ -43,6 +44,7 @@ __all__ = [
     "TrainOptions",
     "UserError",
     "accelerator_settings",
+    "accuracy_scores",
     "as_read_before",
     "as_word",
     "blame",

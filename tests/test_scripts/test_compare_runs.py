@@ -8,6 +8,7 @@ import pytest
 from launching import ROOT, command, launch, results
 from PIL import Image
 from released import using
+from scipy.stats import binomtest
 
 SCRIPT = ROOT / "scripts" / "compare_runs.py"
 
@@ -115,3 +116,15 @@ def test_neither_torch_nor_trainkit_is_imported(seeds, tmp_path):
     blocked = "import sys, runpy; sys.modules.update(torch=None, trainkit=None); del sys.argv[0]"
     program = f"{blocked}; runpy.run_path(sys.argv[0], run_name='__main__')"
     assert "written to" in command(sys.executable, "-c", program, SCRIPT, seeds, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(("groups", "verdict"), [(None, "by more than chance"), ([0] * 6 + [1] * 34, "no more than")])
+def test_two_runs_on_the_same_images_get_a_paired_test(tmp_path, groups, verdict):
+    for name, correct in dict(a="0" * 10 + "1" * 30, b="1" * 39 + "0").items():
+        settings = {"script": "x", "name": name, "fingerprints": {"data": "same", "model": name}}
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "results.json").write_text(json.dumps({"accuracy": 0.5, "settings": settings}))
+        (tmp_path / name / "answers.json").write_text(json.dumps({"images": "x", "correct": correct, "groups": groups}))
+    output = launch("compare_runs.py", tmp_path / "a", tmp_path / "b", cwd=tmp_path)
+    chance = float(output.split("p = ")[1].split(")")[0])
+    assert verdict in output and chance == pytest.approx(0.5 if groups else binomtest(1, 11).pvalue, rel=0.25)

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
 import transformers as hf
 from backbones import MODELS, saved
@@ -13,6 +14,7 @@ from launching import assert_same_weights, launch, metrics, refusal, results, we
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score
 
 from trainkit.data.images import Framing, read_square
 from trainkit.errors import UserError
@@ -232,3 +234,94 @@ def test_cached_features_belong_to_one_backbone(tmp_path, change):
     elif change == "config":
         hf.ResNetConfig.from_pretrained(tmp_path, hidden_act="gelu").save_pretrained(tmp_path)
     assert (identity(["c", "d", "e"]) == before) == (change == "head")
+
+
+@pytest.mark.parametrize("size", [(41, 40), (43, 40), (40, 47), (90, 55)])
+@pytest.mark.parametrize(
+    "settings", [{}, dict(crop_pct=0.82), dict(crop_pct=0.91), dict(crop_mode="border"), dict(crop_pct=1.15)]
+)
+def test_crops_and_padding_are_timms_to_the_pixel(tmp_path, settings, size):
+    network = timm.create_model("test_resnet", num_classes=3)
+    config = dict(input_size=(3, 32, 32), crop_pct=0.8, interpolation="bicubic") | settings
+    network.pretrained_cfg = network.pretrained_cfg | config
+    timm.models._hub.save_for_hf(network, tmp_path, safe_serialization=True)
+    source = open_pretrained(str(tmp_path))
+    model = build_classifier(source)
+    noise = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+    pixels = torch.tensor(read_square(noise, Framing(**source.framing))).permute(2, 0, 1)[None]
+    theirs = timm.data.create_transform(**timm.data.resolve_data_config(network.pretrained_cfg))(Image.fromarray(noise))
+    torch.testing.assert_close(model(pixels), network.eval()(theirs[None]))
+    seen = []
+    model.network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(pixels)
+    torch.testing.assert_close(seen[0][0], theirs, atol=1e-4, rtol=0)
+
+
+def test_an_odd_margin_is_rounded_down_for_transformers(tmp_path):
+    source = open_pretrained(str(saved("dinov2", tmp_path)))
+    noise = np.random.default_rng(0).integers(256, size=(40, 43, 3), dtype=np.uint8)
+    assert (read_square(noise, Framing(**source.framing)) == noise[:, 1:41]).all()
+
+
+def test_the_cards_snippet_gives_our_predictions_on_transparent_and_deep_images(digit_folders, tmp_path):
+    for digit, name in [("0", "0."), ("1", "1.")]:
+        for place, file in enumerate(sorted((digit_folders / digit).iterdir())[:20]):
+            ink = np.asarray(Image.open(file))
+            pixels = np.dstack([0 * ink] * 3 + [ink]) if place % 2 else 16 * ink.astype(np.uint16)
+            (folder := tmp_path / "data" / ("train" if place < 12 else "val") / name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / file.name)
+    flags = ["--smoke", "--data", "data", "--white-level", 4095, "--max-steps", 1, "--output-dir", "run"]
+    output = launch(SCRIPT, *flags, cwd=tmp_path)
+    card = (tmp_path / "run" / "model" / "README.md").read_text()
+    snippet = card.split("```python")[1].split("print(")[0]
+    exec(snippet.replace("PATH_OR_ID_OF_THIS_MODEL", str(tmp_path / "run" / "model")), names := {})
+    chances = []
+    for file in tmp_path.glob("data/val/*/*"):
+        answer = names["classify"](names["read"](file))
+        chances += [each["score"] for each in answer if each["label"] == file.parent.name]
+    scores = results(tmp_path / "run")
+    assert scores["loss"] == pytest.approx(-np.log(chances).mean(), abs=1e-4)
+    low, high = scores["accuracy_interval"]
+    assert f"{low:.1%} to {high:.1%}" in card and f"(95%: {low:.3g} to {high:.3g})" in output and r"- 1\." in card
+    assert ("no better than its head" in output) == (scores["accuracy"] <= scores["head_accuracy"])
+
+
+def test_several_labels_are_trained_scored_and_loaded_as_such(tmp_path):
+    generator = np.random.default_rng(0)
+    truth = {}
+    for number in range(90):
+        truth[f"{number}.png"] = bright = generator.random(3) < 0.5
+        pixels = generator.integers(200, size=(8, 8, 3)) + 55 * bright
+        (tmp_path / "data").mkdir(exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / "data" / f"{number}.png")
+    rows = [[name, *row.astype(int), "val" if at < 30 else "train"] for at, (name, row) in enumerate(truth.items())]
+    with (tmp_path / "data" / "labels.csv").open("w") as file:
+        csv.writer(file).writerows([["file", "red", "green", "blue", "split"], *rows])
+    flags = ["--data", "data", "--output-dir"]
+    launch(SCRIPT, "--smoke", "--mixup", 0.2, *flags, "run", cwd=tmp_path, processes=2)
+    launch(SCRIPT, "--model", "run", "--eval-only", *flags, "again", cwd=tmp_path)
+    launch(SCRIPT, "--model", "run", "--predict", "data/0.png", "--output-dir", "out", cwd=tmp_path)
+
+    classify = hf.pipeline("image-classification", str(tmp_path / "run" / "model"), device="cpu")
+    answers = classify([str(tmp_path / "data" / name) for name in list(truth)[:30]])
+    by_label = [{each["label"]: each["score"] for each in answer} for answer in answers]
+    chances = np.array([[each[name] for name in ("red", "green", "blue")] for each in by_label])
+    true = np.array(list(truth.values())[:30])
+    for folder in ("run", "again"):
+        scores = results(tmp_path / folder)
+        assert scores["mean_average_precision"] == pytest.approx(average_precision_score(true, chances))
+        assert scores["accuracy"] == pytest.approx(((chances > 0.5) == true).all(1).mean())
+    assert scores["mean_average_precision"] > 0.8
+    (row,) = csv.DictReader((tmp_path / "out" / "predictions.csv").read_text().splitlines())
+    assert float(row["green"]) == pytest.approx(chances[0, 1], abs=1e-3)
+
+
+def test_cross_validation_scores_each_image_once_and_ranks_wrong_labels_first(digit_folders, tmp_path):
+    for digit in "016":
+        shutil.copytree(digit_folders / digit, tmp_path / "data" / digit)
+    planted = [file.rename(tmp_path / "data" / "1" / file.name) for file in sorted(tmp_path.glob("data/0/*"))[:3]]
+    launch("cross_validate.py", "--smoke", "--data", tmp_path / "data", "--output-dir", tmp_path / "out", processes=2)
+    rows = list(csv.DictReader((tmp_path / "out" / "suspects.csv").read_text().splitlines()))
+    assert sorted(row["file"] for row in rows) == sorted(map(str, tmp_path.glob("data/*/*")))
+    assert {row["file"] for row in rows[:4]} >= set(map(str, planted))
+    assert results(tmp_path / "out")["accuracy"] == np.mean([row["label"] == row["predicted"] for row in rows])

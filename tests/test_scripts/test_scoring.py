@@ -143,7 +143,11 @@ def test_one_command_samples_several_guidance_scales(tmp_path):
 
 def test_what_cannot_be_scored_is_named(tmp_path):
     np.savez(tmp_path / "floats.npz", np.zeros((9, 8, 8, 3)))
-    np.savez(tmp_path / "named.npz", images=np.zeros((9, 8, 8, 3), np.uint8))
+    np.savez(tmp_path / "named.npz", images=np.zeros((9, 8, 8, 3), np.uint8), more=np.zeros(9))
+    np.save(tmp_path / "wide.npy", np.zeros((9, 8, 16, 3), np.uint8))
+    (tmp_path / "mixed").mkdir()
+    for side in (8, 32):
+        Image.new("RGB", (side, side)).save(tmp_path / "mixed" / f"{side}.png")
     np.savez(tmp_path / "three.npz", np.zeros((3, 8, 8, 3), np.uint8))
     (tmp_path / "killed" / ".unfinished").mkdir(parents=True)
     (tmp_path / "run.json").touch()
@@ -151,6 +155,8 @@ def test_what_cannot_be_scored_is_named(tmp_path):
         "": "a training run",
         "floats.npz": "needs uint8",
         "named.npz": "arr_0",
+        "wide.npy": "not square",
+        "mixed": "differ in size",
         "killed": "has not finished",
     }.items():
         with pytest.raises(UserError, match=cause):
@@ -162,3 +168,24 @@ def test_reference_images_scores_against_that_many(digit_folders, tmp_path):
     flags = ["--smoke", "--samples", digit_folders, "--data", digit_folders, "--reference-images", 50]
     launch(SCRIPT, *flags, "--output-dir", tmp_path)
     assert (results(tmp_path)["reference_examples"], results(tmp_path)["recall"]) == (50, 1)  # each is a sample too
+
+
+def test_an_array_of_any_name_is_read(tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(5, 8, 8, 3), dtype=np.uint8)
+    np.save(tmp_path / "plain.npy", pixels)
+    np.savez_compressed(tmp_path / "named.npz", images=pixels, mu=np.zeros(2), sigma=np.eye(2))
+    for name in ("plain.npy", "named.npz"):
+        assert (
+            np.stack(list(map(read_samples(str(tmp_path / name), None).items.__getitem__, range(5)))) == pixels
+        ).all()
+
+
+def test_statistics_alone_give_fd_if_they_are_of_the_same_features(digit_folders, tmp_path):
+    flags = ["--smoke", "--samples", digit_folders, "--data"]
+    for shift in (0, 1, -1):
+        np.savez(tmp_path / f"{shift}.npz", mu=np.full(32, shift), sigma=np.eye(32))
+        launch(SCRIPT, *flags, tmp_path / f"{shift}.npz", "--output-dir", tmp_path / str(shift))
+    middle, above, below = (results(tmp_path / str(shift)) for shift in (0, 1, -1))
+    assert above["fd"] + below["fd"] - 2 * middle["fd"] == pytest.approx(2 * 32) and "kid" not in middle
+    np.savez(tmp_path / "other.npz", mu=np.zeros(5), sigma=np.eye(5))
+    assert "statistics of 5 features" in refusal(SCRIPT, *flags, tmp_path / "other.npz")

@@ -127,3 +127,17 @@ def test_an_old_run_keeps_the_reading_that_it_began_with_and_says_so(format_1, d
     launch("pretrain_imagegpt.py", *words, tmp_path / "run")
     assert_same_weights(tmp_path / "whole", tmp_path / "run")
     assert results(tmp_path / "run")["loss"] == results(tmp_path / "whole")["loss"]
+
+
+def test_an_old_run_keeps_its_split_and_classes_on_data_with_copies_and_a_list(releases, digit_folders, tmp_path):
+    data = shutil.copytree(digit_folders, tmp_path / "data")
+    for file in list(data.glob("*/*")):
+        shutil.copy(file, file.with_stem(f"{file.stem} copy"))
+    (data / "test.txt").write_text("\n".join(str(file.relative_to(data)) for file in data.glob("*/1?.png")))
+    words = ["--smoke", "--data", data, "--max-steps", 4, "--output-dir"]
+    old = releases[SECOND] / "scripts" / "template.py"
+    launch(old, *words, tmp_path / "whole", prelude=using(releases[SECOND]))
+    launch(old, *words, tmp_path / "run", "--stop-after", 2, prelude=using(releases[SECOND]))
+    launch("template.py", *words, tmp_path / "run")
+    assert_same_weights(tmp_path / "whole", tmp_path / "run")
+    assert results(tmp_path / "run")["accuracy"] == results(tmp_path / "whole")["accuracy"]

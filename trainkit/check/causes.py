@@ -25,7 +25,7 @@ def weight_gap(one: Notes, other: Notes) -> float:
 
 
 def first_difference(one: Notes, other: Notes) -> int | None:
-    """The first step whose gradients differ. Without its batch norm a model may diverge, and later ones do not count."""
+    """The first step whose gradients differ. Without batch norm a model may diverge, and later ones do not count."""
     first_loss = None
     for number in sorted(one["steps"].keys() & other["steps"].keys()):
         loss = _mean(other["steps"][number], "loss").abs().sum()

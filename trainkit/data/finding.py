@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from trainkit.data.bad_images import ALWAYS_ALLOWED
-from trainkit.data.roster import Roster, checksums_of, files_of, read_roster, roster_of, trained_on
+from trainkit.data.leaks import find_groups
+from trainkit.data.roster import Roster, checksums_of, files_of, grouped_identity, read_roster, roster_of, trained_on
 from trainkit.data.sources import find_source
+from trainkit.data.sources.label_kinds import has_several
 from trainkit.data.sources.listing import READING_FLAGS, Listing, Reading, Source
 from trainkit.data.sources.scan import Files, sample_of
 from trainkit.errors import UserError, say
@@ -44,6 +46,9 @@ class Found:
     content: str  # the fingerprint
     trained: np.ndarray | None = None  # see ImageData
     manifest: Roster | None = None  # on the main process
+    groups: np.ndarray | None = None  # these two are the manifest's
+    leaked: np.ndarray | None = None
+    outline: Source | None = None  # a source that is too large to send, without its images
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,9 @@ class Match:
 
 
 def found_in(source: Source, reading: Reading, roster: Roster) -> Found:
-    return Found(source, reading, ~roster.trained[: roster.first_split], roster.fingerprint, manifest=roster)
+    held = ~roster.trained[: roster.first_split]
+    source = replace(source, identity=roster.identity)
+    return Found(source, reading, held, roster.fingerprint, None, roster, roster.groups, roster.leaked)
 
 
 def has_identity(stored: str, identity: str) -> bool:
@@ -91,12 +98,14 @@ def find_images(request: DataRequest) -> Found:
         match = None
 
     if match:
-        found = found_in(match.source, replace(request.reading, format_1=match.format_1), match.roster)
+        found = found_in(
+            replace(match.source, doubts=()), replace(request.reading, format_1=match.format_1), match.roster
+        )
         return found if request.resumes else replace(found, trained=_trained_in(match, kept or match.roster))
     if isinstance(today, UserError):
         raise today
     trained = trained_on(kept, today.listings[-1].items) if kept and not request.resumes else None
-    return replace(found_in(today, request.reading, roster_of(today)), trained=trained)
+    return replace(found_in(today, request.reading, roster_of(today, groups=find_groups(today))), trained=trained)
 
 
 def _check_changes(match: Match, share: float) -> None:
@@ -137,7 +146,7 @@ def recognise(request: DataRequest, kept: Roster | None, today: Source | UserErr
         return match
     if not request.identity:
         return None
-    if source and has_identity(request.identity, source.identity):
+    if source and has_identity(request.identity, source.identity) and not has_several(source.classes):
         return Match(source, roster_of(source), [], 0.0, exact=True)
 
     old = try_source(replace(request, reading=Reading(format_1=True)))
@@ -152,13 +161,14 @@ def recognise(request: DataRequest, kept: Roster | None, today: Source | UserErr
 
 def find_again(kept: Roster, source: Source | None, root: Path) -> Match | None:
     """The run's images in `source`, or below `root` if that no longer reads as a dataset. None for other data."""
-    today = roster_of(source, kept.piece) if source else None
+    today = roster_of(source, kept.piece, kept.groups if _is_as_long(source, kept) else None) if source else None
     if source and today and today.fingerprint == kept.fingerprint:
         return Match(replace(source, identity=kept.identity), kept, [], 0.0, exact=True)
 
     files = files_of(source) if source else None
-    same_names = bool(source and source.identity == kept.identity)
+    same_names = bool(source and kept.identity in (source.identity, grouped_identity(source)))
     if source and today and same_names:
+        source = with_labels(source, kept.classes, kept.labels)
         sizes = today.sizes
         checksums = today.checksums
     elif len(kept.names) and (files or not source):
@@ -179,6 +189,17 @@ def find_again(kept: Roster, source: Source | None, root: Path) -> Match | None:
     roster = replace(kept, sizes=sizes, checksums=np.where(checksums != 0, checksums, kept.checksums))
     has_more = bool(files and len(files) > len(sizes))
     return Match(source, roster, changed, float(share), has_more, exact=same_names and not changed)
+
+
+def _is_as_long(source: Source, kept: Roster) -> bool:
+    return sum(len(listing.items) for listing in source.listings) == len(kept.labels)
+
+
+def with_labels(source: Source, classes: tuple[str, ...], labels: np.ndarray) -> Source:
+    """A run keeps those that it began with, however they would be read today."""
+    parts = np.split(labels, [len(source.train.items)])
+    train, *val = (replace(listing, labels=part) for listing, part in zip(source.listings, parts, strict=False))
+    return replace(source, train=train, val=next(iter(val), None), classes=classes)
 
 
 def _as_listed(kept: Roster, listed: Files, source: Source | None, files: Files | None) -> tuple[Source, np.ndarray]:

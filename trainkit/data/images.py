@@ -77,6 +77,19 @@ def open_image(item: Item, white: int | None = None, upright: bool = True) -> Im
         raise BadImage(f"cannot read the image {name} ({reason}): replace or remove it", name, reason) from error
 
 
+def open_small(item: Item, side: int) -> tuple[Image.Image, tuple[int, ...], bool]:
+    """As `open_image`, but a JPEG is decoded at little more than `side`. With its size, and whether it may be lossy."""
+    if isinstance(item, np.ndarray):
+        return open_image(item), item.shape[:2], False
+    with suppress(Exception), _open(item) as opened:
+        size = opened.size
+        opened.draft(None, (side, side))
+        brightest = int(np.asarray(opened).max()) if opened.mode.startswith("I") else 0
+        white = 2 ** max(8, brightest.bit_length()) - 1
+        return _to_rgb(_upright(opened), white), size, opened.format not in ("PNG", "BMP", "PPM", "TIFF")
+    raise BadImage("cannot read the image")
+
+
 def _upright(image: Image.Image) -> Image.Image:
     """Not `exif_transpose`, which writes all the tags back and so fails on any odd one."""
     turn = None
@@ -106,6 +119,21 @@ def brightest_16_bit(item: Item) -> int | None:
     return None
 
 
+class Centring(NamedTuple):
+    """How a pretrained model's own processor comes to the square that the network sees."""
+
+    side: int  # of that square
+    to_even: bool = False  # whether half of an odd margin is rounded to even, as torchvision does, or down
+    padded: int = 0  # if it pads: the length to which it first resizes the shorter side
+    by_longer: bool = False  # or the longer
+    fill: tuple[int, ...] = (0, 0, 0)
+
+    def margin(self, length: int) -> int:
+        if length < self.side:
+            return -((self.side - length) // 2)
+        return round((length - self.side) / 2) if self.to_even else (length - self.side) // 2
+
+
 class Framing(NamedTuple):
     """Resize the shorter side to round(zoom * side), then cut out a square."""
 
@@ -115,11 +143,14 @@ class Framing(NamedTuple):
     pad: bool = False  # instead fit the longer side, and centre the image on white
     white: int | None = None  # see `open_image`
     stretch: bool = False  # instead resize the whole image to the square
+    centring: Centring | None = None
 
     @property
     def key(self) -> tuple[object, ...]:
         """For a cache's name. Format 1 has only the first four."""
-        return self[:4] if self[4:] == (None, False) else self[:]
+        if self.centring:
+            return self[:]
+        return self[:4] if self[4:6] == (None, False) else self[:6]
 
 
 def read_square(item: Item, framing: Framing, across: float = 0.5, down: float = 0.5) -> np.ndarray:
@@ -130,9 +161,24 @@ def read_square(item: Item, framing: Framing, across: float = 0.5, down: float =
         return np.asarray(image.resize((side, side), framing.resample))
     if framing.pad:
         return np.asarray(ImageOps.pad(image, (side, side), framing.resample, "white"))
+    centring = framing.centring
+    if centring and centring.padded:
+        return np.asarray(_padded(image, centring, framing.resample))
     short = round(framing.zoom * side)
     width, height = (length * short // min(image.size) for length in image.size)
     left = int(across * (width - side + 1))
     top = int(down * (height - side + 1))
+    if centring:  # the network cuts its own centre from this square
+        left, top = (centring.margin(length) - centring.margin(side) for length in (width, height))
     resized = image.resize((width, height), framing.resample)
     return np.asarray(resized.crop((left, top, left + side, top + side)))
+
+
+def _padded(image: Image.Image, centring: Centring, resample: Image.Resampling) -> Image.Image:
+    if centring.by_longer:
+        width, height = (max(1, round(length * centring.padded / max(image.size))) for length in image.size)
+    else:
+        width, height = (length * centring.padded // min(image.size) for length in image.size)
+    square = Image.new("RGB", (centring.side, centring.side), centring.fill)
+    square.paste(image.resize((width, height), resample), (-centring.margin(width), -centring.margin(height)))
+    return square

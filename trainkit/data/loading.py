@@ -12,11 +12,13 @@ from tqdm import tqdm
 
 from trainkit.data.bad_images import replace_bad
 from trainkit.data.batches import UNUSED_WORKERS
-from trainkit.data.finding import DataRequest, Found, find_images
-from trainkit.data.images import BadImage, Framing, brightest_16_bit, read_square
+from trainkit.data.finding import DataRequest, Found, find_images, with_labels
+from trainkit.data.images import BadImage, Centring, Framing, brightest_16_bit, read_square
+from trainkit.data.leaks import describe_leaks
 from trainkit.data.roster import files_of
 from trainkit.data.sets import ImageData, ImageSet
 from trainkit.data.sources import find_source
+from trainkit.data.sources.label_kinds import has_several
 from trainkit.data.sources.listing import READING_FLAGS, Items, Reading, Source, some
 from trainkit.errors import UserError, rank, say, say_once
 from trainkit.launch.options import DataOptions
@@ -45,6 +47,8 @@ def load_data(
     stretch: bool = False,
     few_shot: bool = False,
     found: Found | None = None,
+    centring: Centring | None = None,
+    several_labels: bool = False,
 ) -> ImageData:
     """Turn `--data` into square images, labels and class names. Waits for all processes.
 
@@ -52,7 +56,7 @@ def load_data(
     times `side` and training images are cropped at random, which needs the whole image, so they are read from disk.
     With `pad` they are fitted into the square on white, and with `stretch` they fill it. `labelled` demands two classes
     or more, and `training` an image to evaluate on. With `few_shot`, the evaluation splits may have their own classes.
-    `found` is a listing that the caller has made itself.
+    `found` is a listing that the caller has made itself. `several_labels` accepts classes that are lists of labels.
     """
     purpose = "training" if training else "scoring"
     if few_shot:
@@ -61,7 +65,19 @@ def load_data(
     found = found or _find_once(accelerator, request)
     with accelerator.local_main_process_first():
         source = found.source or find_source(request.data, request.dataset_dir, found.reading)
+    if found.outline and not found.source:  # a resumed run's labels and split may not be today's
+        labels = np.concatenate([listing.labels for listing in found.outline.listings])
+        source = with_labels(source, found.outline.classes, labels)
+        source = replace(source, identity=found.outline.identity, doubts=found.outline.doubts)
+    if source.doubts and (labelled or few_shot):
+        raise UserError(source.doubts[0])
+    if has_several(source.classes) and (labelled or few_shot) and not several_labels:
+        raise UserError(
+            f"--data {request.data} has several labels for an image, which only finetune_classifier.py trains: use "
+            "that, or give --label-kind classes"
+        )
     describe(source, request.white_level)
+    describe_leaks(source, found.groups, found.leaked)
     if labelled and len(source.classes) < 2:
         raise UserError(
             f"--data {request.data} has {len(source.classes)} classes, and this needs at least two: "
@@ -72,7 +88,7 @@ def load_data(
             raise UserError(f"--data {request.data} has too few images to hold any out: add some, or a val folder")
         say(f"note: there is no validation split, so {found.held.sum():,} images are held out, a tenth of each class")
 
-    framing = Framing(side, crop_zoom or 1.0, resample, pad, request.white_level, stretch)
+    framing = Framing(side, crop_zoom or 1.0, resample, pad, request.white_level, stretch, centring)
     gib = sum(len(listing.items) for listing in source.listings) * side * side * 3 / 2**30
     resident = crop_zoom is None and gib <= request.max_device_gib
     if resident and request.asked_for_workers:
@@ -81,6 +97,9 @@ def load_data(
         splits = [_split(source, split, framing, found.content, resident) for split in range(len(source.listings))]
     train, train_faults = splits[0]
     val, val_faults = splits[-1]
+    if found.groups is not None and found.leaked is not None:
+        train = replace(train, groups=found.groups[: len(train)], leaked=found.leaked[: len(train)])
+        val = replace(val, groups=found.groups[-len(val) :], leaked=found.leaked[-len(val) :])
     if source.val is None:
         held = torch.from_numpy(found.held)
         val = train.subset(held.nonzero()[:, 0])
@@ -103,6 +122,7 @@ def load_data(
         content=found.content,
         trained=found.trained,
         manifest=found.manifest,
+        doubts=source.doubts,
     )
 
 
@@ -112,7 +132,11 @@ def _find_once(accelerator: Accelerator, request: DataRequest) -> Found:
     if accelerator.is_main_process:
         found = find_images(request)
         is_small = found.source is not None and files_of(found.source) is not None
-        shared = replace(found, source=found.source if is_small else None, manifest=None)
+        shared = replace(found, manifest=None)
+        if found.source and not is_small:
+            train, *val = (replace(listing, items=(), groups=None) for listing in found.source.listings)
+            outline = replace(found.source, train=train, val=next(iter(val), None))
+            shared = replace(shared, source=None, outline=outline)
     shared = broadcast_object_list([shared])[0]
     return found if accelerator.is_main_process else shared
 
@@ -124,8 +148,8 @@ def describe(source: Source, white_level: int | None) -> None:
     for role, listing in zip(("training", "evaluation"), source.listings, strict=False):
         say(f"{role} split: {len(listing.items):,} images from {listing.origin}")
     if source.classes:
-        say(f"classes: {some(source.classes, 10)}")
-    for remark in source.remarks:
+        say(f"{'combinations of labels' if has_several(source.classes) else 'classes'}: {some(source.classes, 10)}")
+    for remark in [*source.remarks, *(f"warning: {doubt}" for doubt in source.doubts)]:
         say(remark)
 
     items = source.train.items

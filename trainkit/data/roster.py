@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 from trainkit.data.images import Encoded, Item
 from trainkit.data.sets import hold_out
+from trainkit.data.sources.label_kinds import has_several
 from trainkit.data.sources.listing import Items, Listing, Source
 from trainkit.data.sources.scan import Files, sample_of
 from trainkit.errors import blame, say_once
@@ -43,6 +44,12 @@ class Roster:
     checksums: np.ndarray  # 0 where it was not taken
     trained: np.ndarray  # false for what is evaluated on
     piece: int = PIECE
+    groups: np.ndarray | None = None  # see leaks.py
+
+    @property
+    def leaked(self) -> np.ndarray | None:
+        """The evaluation images whose group is trained on."""
+        return None if self.groups is None else ~self.trained & np.isin(self.groups, self.groups[self.trained])
 
     @property
     def fingerprint(self) -> str:
@@ -93,16 +100,23 @@ def files_of(source: Source) -> Files | None:
     return Files(lists[0].root, packed, sizes)
 
 
-def roster_of(source: Source, piece: int | None = None) -> Roster:
+def grouped_identity(source: Source) -> str:
+    """So that a run whose manifest is lost is never given the split that ignores its groups."""
+    return digest(source.identity, "grouped")
+
+
+def roster_of(source: Source, piece: int | None = None, groups: np.ndarray | None = None) -> Roster:
     splits = [listing.items for listing in source.listings]
     labels = np.concatenate([listing.labels for listing in source.listings]).astype(np.int64)
     trained = np.arange(len(labels)) < len(source.train.items)
     if source.val is None:
-        trained[hold_out(torch.from_numpy(labels))[1].numpy()] = False
+        strata = torch.from_numpy(0 * labels if has_several(source.classes) else labels)  # most combinations are rare
+        held = hold_out(strata, groups)[1]
+        trained[(held if len(held) else hold_out(strata)[1]).numpy()] = False
     files = files_of(source)
     piece = piece or max(PIECE, PIECES // len(labels))
     return Roster(
-        identity=source.identity,
+        identity=source.identity if groups is None or source.val else grouped_identity(source),
         classes=source.classes,
         unseen_classes=source.unseen_classes,
         first_split=len(source.train.items),
@@ -112,6 +126,7 @@ def roster_of(source: Source, piece: int | None = None) -> Roster:
         checksums=checksums_of(splits, piece),
         trained=trained,
         piece=piece,
+        groups=groups,
     )
 
 
@@ -124,7 +139,9 @@ def _seal(arrays: dict[str, np.ndarray], facts: str) -> str:
 
 def save_roster(roster: Roster, folder: Path) -> None:
     arrays = {name: value for name, value in vars(roster).items() if isinstance(value, np.ndarray)}
-    facts = json.dumps({name: value for name, value in vars(roster).items() if name not in arrays})
+    facts = json.dumps(
+        {name: value for name, value in vars(roster).items() if name not in arrays and value is not None}
+    )
     with replacing(folder / ROSTER) as draft, blame(f"cannot write {folder / ROSTER}", SafetensorError):
         safetensors.numpy.save_file(arrays, draft, metadata={"facts": facts, "checksum": _seal(arrays, facts)})
 

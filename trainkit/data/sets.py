@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from trainkit.data.bad_images import Faults, Tally, stand_ins
-from trainkit.data.images import BadImage, Framing, read_square
+from trainkit.data.images import BadImage, Centring, Framing, read_square
 from trainkit.data.sources.folders import image_files
 from trainkit.data.sources.listing import Items
 from trainkit.errors import UserError
@@ -36,6 +36,8 @@ class ImageSet:
     pixels: Tensor | None = None  # (images, side, side, 3) uint8, unless the set is read from disk
     random_crop: bool = False  # the noise then places each square, as it is read
     bad: Tally = field(default_factory=Tally)  # the images that were replaced or left out
+    groups: np.ndarray | None = None  # for each item, a number that its copies and its group share
+    leaked: np.ndarray | None = None  # for each item, whether one of those is trained on, and it is not
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -115,6 +117,7 @@ class ImageData:
     # Of the items of `val`, those that the model being scored was trained on. None if that cannot be told.
     trained: np.ndarray | None = None
     manifest: Any = None  # the Roster, on the main process
+    doubts: tuple[str, ...] = ()  # see Source
 
     @property
     def fingerprint(self) -> str:
@@ -127,23 +130,29 @@ def load_unlabelled(
     resample: Image.Resampling = Image.Resampling.LANCZOS,
     white: int | None = None,
     stretch: bool = False,
+    centring: Centring | None = None,
 ) -> ImageSet:
     """An image file, or all those below a folder. The set's `items` are their paths."""
     files = image_files(Path(path).expanduser())
     labels = torch.zeros(len(files), dtype=torch.long)
-    framing = Framing(side, resample=resample, white=white, stretch=stretch)
+    framing = Framing(side, resample=resample, white=white, stretch=stretch, centring=centring)
     return ImageSet(files, np.arange(len(files)), labels, framing)
 
 
-def hold_out(labels: Tensor) -> tuple[Tensor, Tensor]:
+def hold_out(labels: Tensor, groups: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
     """Indices to keep and to hold out: a tenth of each class, and at least one image unless that is its last.
 
-    Its seed is its own, so that runs with different `--seed` are scored on the same images.
+    Its seed is its own, so that runs with different `--seed` are scored on the same images. With `groups`, a
+    number for each image, it holds out whole groups, each of which counts as one image of its first one's class.
     """
+    if groups is not None:
+        _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
+        in_held = torch.from_numpy(np.isin(members, hold_out(labels[firsts])[1]))
+        return (~in_held).nonzero()[:, 0], in_held.nonzero()[:, 0]
     order = torch.randperm(len(labels), generator=generator("hold out"))
     by_class = order[labels[order].argsort(stable=True)].split(labels.bincount().tolist())
     held = torch.zeros(len(labels), dtype=torch.bool)
-    for members in by_class:
-        if len(members) > 1:
-            held[members[: max(1, round(HELD_OUT * len(members)))]] = True
+    for each in by_class:
+        if len(each) > 1:
+            held[each[: max(1, round(HELD_OUT * len(each)))]] = True
     return (~held).nonzero()[:, 0], held.nonzero()[:, 0]

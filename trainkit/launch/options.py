@@ -66,6 +66,8 @@ class DataOptions(LaunchOptions):
     label_table: str | None = option(None, "a CSV, TSV, JSON-lines or parquet file that labels the images; or none")
     image_column: str | None = option(None, "a table's column of images, or of their names")
     label_column: str | None = option(None, "a table's column of labels; none reads the images as unlabelled")
+    label_kind: Literal["classes", "several"] | None = option(None, "one class for an image, or several labels")
+    group_column: str | None = option(None, "a table's column whose groups stay on one side of our split; or none")
     hub_config: str | None = option(None, "which config of a hub set, or of a downloaded copy of one")
     class_depth: int | None = option(None, "how many levels of folders name a class; by default 1", low=1, high=16)
     white_level: int | None = option(None, "the value of white in 16-bit images; by default 65535", low=1, high=2**32)

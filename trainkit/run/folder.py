@@ -23,6 +23,7 @@ from trainkit.errors import UserError, blame, say
 from trainkit.launch.environment import launcher_pid
 from trainkit.launch.job import end_job, on_main, real_precision
 from trainkit.launch.options import LaunchOptions, TrainOptions, defaults_of
+from trainkit.run.accuracy import ANSWERS
 from trainkit.run.checkpoints import DRAFTS, drafting, list_checkpoints
 from trainkit.run.loop import speed
 from trainkit.run.metrics import check_weights, headline, stream_rows
@@ -226,7 +227,8 @@ def keep_best(run: Run, metric: str, *, higher_is_better: bool) -> None:
     if on_main(run.accelerator, is_best):
         _publish_model(run, "best")
         if run.accelerator.is_main_process:
-            write_json(path, {"step": run.progress.step, **run.progress.scores})
+            scores = {name: value for name, value in run.progress.scores.items() if name != ANSWERS}
+            write_json(path, {"step": run.progress.step, **scores})
 
 
 def _publish_model(run: Run, name: str) -> None:
@@ -278,6 +280,8 @@ def finish_job(
         del settings["output_dir"]
         settings["fingerprints"] = {"code": script_digest(), **fingerprints}
         whole = {**results, "num_processes": accelerator.num_processes}
+        if ANSWERS in whole:
+            write_json(folder / f"{ANSWERS}.json", whole.pop(ANSWERS))
         whole["settings"] = json.loads(json.dumps(settings, default=str))
         write_json(folder / name, whole, keep=name == "results.json")
     say(f"results: {headline(results)}")

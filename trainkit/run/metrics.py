@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torchvision.utils import make_grid
 
 from trainkit.errors import UserError, blame, say
+from trainkit.run.accuracy import ANSWERS
 from trainkit.run.state import Run
 from trainkit.run.trackers import start_trackers
 from trainkit.store.files import replacing
@@ -72,7 +73,8 @@ def log_evaluation(run: Run, scores: Mapping[str, Any], prefix: str = "val_") ->
             stop_diverged(run, f"the evaluation's {name}")
     run.progress.scores = dict(scores)
     run.progress.scored_step = run.progress.step
-    run.row |= {prefix + name: value for name, value in scores.items() if name != "examples"}
+    curves = [name for name in scores if name not in ("examples", "copies", ANSWERS) and not name.endswith("_interval")]
+    run.row |= {prefix + name: scores[name] for name in curves}
 
 
 def log_picture(run: Run, name: str, images: Tensor, columns: int = 8, labels: Sequence[str] = ()) -> None:
@@ -110,7 +112,11 @@ def headline(figures: Mapping[str, Any]) -> str:
     """The numbers to print. A name with a slash is a detail, unless what follows is a split."""
     numbers = {name: value for name, value in figures.items() if isinstance(value, int | float)}
     shown = {name: value for name, value in numbers.items() if name.partition("/")[2] in ("", "train", "test")}
-    words = [f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in shown.items()]
+    words = []
+    for name, value in shown.items():
+        words.append(f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}")
+        if bounds := figures.get(f"{name}_interval"):
+            words[-1] += f" (95%: {bounds[0]:.3g} to {bounds[1]:.3g})"
     return "  ".join(words)
 
 

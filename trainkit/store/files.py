@@ -119,3 +119,12 @@ def with_tuples(settings: dict[str, Any]) -> dict[str, Any]:
 def folder_name(text: str) -> str:
     """`text` as one visible folder's name. Slashes and the like are percent-encoded, so different texts stay apart."""
     return re.sub(r"[/\\%\x00-\x1f]|^\.", lambda found: f"%{ord(found[0]):02X}", text)
+
+
+def as_cell(text: str) -> str:
+    """For a CSV file. A spreadsheet would run a name such as =cmd() as a formula."""
+    return re.sub(r"^(?='*[-=+@\t\r])", "'", text)
+
+
+def from_cell(cell: str) -> str:
+    return re.sub(r"^'(?='*[-=+@\t\r])", "", cell)

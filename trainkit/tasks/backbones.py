@@ -13,6 +13,7 @@ from PIL.Image import Resampling
 from torch import Tensor
 
 from models.classifier import Classifier, Preprocessing
+from trainkit.data.images import Centring
 from trainkit.errors import UserError, blame, say
 from trainkit.run.checkpoints import drafting
 from trainkit.run.state import Run
@@ -44,7 +45,8 @@ class Pretrained:
     def framing(self) -> dict[str, Any]:
         """For `load_images` and `load_unlabelled`."""
         settings = self.preprocessing
-        return dict(side=settings.square, resample=Resampling(settings.resample), stretch=settings.stretch)
+        framing = dict(side=settings.square, resample=Resampling(settings.resample), stretch=settings.stretch)
+        return framing | {"centring": Centring(settings.side, settings.to_even, *settings.padding)}
 
 
 def open_pretrained(name: str, side: int | None = None) -> Pretrained:
@@ -63,6 +65,8 @@ def open_pretrained(name: str, side: int | None = None) -> Pretrained:
             f"{name} is a {config.model_type} model, for which transformers has no image classifier: "
             "give one such as facebook/dinov2-small"
         )
+    if config.model_type == "timm_wrapper" and config.model_args:
+        config.model_args.pop("num_classes", None)  # timm saves it there too, and transformers would pass it twice
     with blame(f"cannot use the preprocessing of {name}", Exception):
         processor = transformers.AutoImageProcessor.from_pretrained(where, trust_remote_code=False)
         preprocessing = measure(processor)
@@ -74,6 +78,11 @@ def open_pretrained(name: str, side: int | None = None) -> Pretrained:
     if is_hub_name(name, 2):
         config.hub_origin = name
     return Pretrained(name, config, processor, preprocessing, where)
+
+
+def locate_pretrained(name: str) -> Path:
+    """For `start_evaluation`."""
+    return Path(name) if is_hub_name(name, 2) and not name.startswith("runs/") else model_folder(name)
 
 
 def untrained(side: int | None) -> Pretrained:
@@ -94,13 +103,13 @@ def own_base(run: Path) -> Pretrained:
     return base
 
 
-def build_classifier(source: Pretrained, classes: Sequence[str] | None = None) -> Classifier:
-    """With `classes` its head is for those, and has yet to be fitted."""
+def build_classifier(source: Pretrained, classes: Sequence[str] | None = None, several: bool = False) -> Classifier:
+    """With `classes` its head is for those, and has yet to be fitted. With `several`, an image may have several."""
     config = source.config
     if classes:
         config.id2label = dict(enumerate(classes))
         config.label2id = {name: index for index, name in enumerate(classes)}
-        config.problem_type = "single_label_classification"
+        config.problem_type = "multi_label_classification" if several else "single_label_classification"
         vars(config).pop("label_names", None)  # timm's copy of the old ones
     with blame(f"cannot load {source.name}", Exception):
         network, absent = _load(source)

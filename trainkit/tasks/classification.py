@@ -1,8 +1,10 @@
 """Using a trained classifier: which images to score it on, its figures and mistakes, and its predictions as a CSV."""
 
 import csv
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainkit.data.finding import has_identity
+from trainkit.data.images import Encoded
 from trainkit.data.sets import ImageData, ImageSet
 from trainkit.errors import UserError, rank, say
-from trainkit.store.files import folder_name, replacing
+from trainkit.run.accuracy import accuracy_scores, groups_of, interval
+from trainkit.store.files import as_cell, folder_name, replacing
 from trainkit.store.pictures import new_figure, plot_captioned, save_figure, short_label
 
 MISTAKES_SHOWN = 24
@@ -25,6 +29,8 @@ def unseen_images(data: ImageData, trained_on: str = "") -> ImageSet:
 
     `trained_on` is the identity of the model's data, for `data` that was loaded without the model's record.
     """
+    if data.doubts:
+        raise UserError(data.doubts[0])
     if data.trained is None and has_identity(trained_on, data.identity):
         return data.val
     images = data.train.joined(data.val) if data.held_out else data.val
@@ -46,7 +52,11 @@ def images_to_score(data: ImageData, classes: Sequence[str], trained_on: str = "
     images = unseen_images(data, trained_on)
     if not data.classes:
         raise UserError("--data has no labels to score against: give each class a folder, or use --predict")
-    known = {spelt(name): index for spelt in (folder_name, str) for index, name in enumerate(classes)}
+    # ImageNet's are lists of synonyms, such as "tabby, tabby cat". One that two classes share names neither.
+    synonyms = [(word, index) for index, name in enumerate(classes) for word in set(name.split(", "))]
+    uses = Counter(word for word, _ in synonyms)
+    known = {word: index for word, index in synonyms if uses[word] == 1}
+    known |= {spelt(name): index for spelt in (folder_name, str) for index, name in enumerate(classes)}
     if unknown := [name for name in data.classes if name not in known]:
         raise UserError(f"--data has the class {unknown[0]!r}, which the model does not: give the data it knows")
     positions = torch.tensor([known[name] for name in data.classes], device=images.labels.device)
@@ -106,22 +116,26 @@ def write_predictions(
     path: Path, images: ImageSet, classes: Sequence[str], predictions: Tensor, confidences: Tensor
 ) -> None:
     """One row for each file. Only the main process writes."""
-    if rank() != 0:
-        return
-    settings: dict[str, Any] = dict(newline="", encoding="utf-8", errors="backslashreplace")
-    with replacing(path, keep=True) as draft, draft.open("w", **settings) as file:
-        writer = csv.writer(file)
-        writer.writerow(["file", "class", "confidence"])
-        for row, label, confidence in zip(
-            images.rows.tolist(), predictions.tolist(), confidences.tolist(), strict=True
-        ):
-            writer.writerow([_as_text(str(images.items[row])), _as_text(classes[label]), f"{confidence:.4f}"])
+    columns = zip(names_of(images), predictions.tolist(), confidences.tolist(), strict=True)
+    rows = ([name, classes[label], f"{confidence:.4f}"] for name, label, confidence in columns)
+    write_csv(path, ["file", "class", "confidence"], rows)
     say(f"{len(predictions):,} predictions written to {path}")
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a name such as =cmd() as a formula."""
-    return "'" + cell if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+def names_of(images: ImageSet) -> list[str]:
+    """Each image's file, or its place in its table or array."""
+    if isinstance(images.items, np.ndarray):
+        return list(map(str, images.rows.tolist()))
+    items = (images.items[row] for row in images.rows.tolist())
+    return [item.name if isinstance(item, Encoded) else str(item) for item in items]
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Only the main process writes."""
+    if rank() == 0:
+        settings: dict[str, Any] = dict(newline="", encoding="utf-8", errors="backslashreplace")
+        with replacing(path, keep=True) as draft, draft.open("w", **settings) as file:
+            csv.writer(file).writerows(map(as_cell, row) for row in chain([header], rows))
 
 
 def shifted_views(images: Tensor, flip: bool) -> list[tuple[float, Tensor]]:
@@ -144,16 +158,16 @@ class Answers(NamedTuple):
     in_top_5: Tensor
 
 
-def score_answers(answers: Answers) -> dict[str, float]:
-    from sklearn.metrics import recall_score  # slow to import
-
-    present = answers.labels.unique()
-    return {
-        "accuracy": (answers.predictions == answers.labels).double().mean().item(),
+def score_answers(answers: Answers, images: ImageSet) -> dict[str, Any]:
+    correct = answers.predictions == answers.labels
+    groups = groups_of(images, answers.positions)
+    weights = 1 / answers.labels.bincount()[answers.labels].double().numpy()
+    return accuracy_scores(correct, answers.positions, images) | {
         "top5_accuracy": answers.in_top_5.double().mean().item(),
-        "balanced_accuracy": float(recall_score(answers.labels, answers.predictions, labels=present, average="macro")),
+        "top5_accuracy_interval": interval(answers.in_top_5.numpy(), groups),
+        "balanced_accuracy": float(np.average(correct.numpy(), weights=weights)),
+        "balanced_accuracy_interval": interval(correct.numpy(), groups, weights),
         "loss": answers.losses.double().mean().item(),
-        "examples": len(answers.labels),
     }
 
 

@@ -1,7 +1,7 @@
 """A classifier's linear head, fitted to its frozen backbone's features by logistic regression."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
@@ -99,15 +99,32 @@ def class_weights(data: ImageData) -> Tensor:
     return torch.from_numpy(weights)
 
 
-def fit_head(accelerator: Accelerator, model: Classifier, examples: FeatureSet, balanced: bool) -> None:
-    """Waits for all processes."""
+def fit_head(
+    accelerator: Accelerator, model: Classifier, examples: FeatureSet, balanced: bool, matrix: Tensor | None = None
+) -> None:
+    """With a `label_matrix`, each label gets a regression of its own. Waits for all processes."""
     classes = model.network.config.num_labels
     has_bias = model.heads[0].bias is not None
-    weight, bias = on_main(accelerator, _regression, examples, classes, has_bias, balanced)
+    if matrix is None:
+        weight, bias = on_main(accelerator, regression, examples, classes, has_bias, balanced)
+    else:
+        weight, bias = on_main(accelerator, _one_for_each_label, examples, matrix, has_bias, balanced)
     model.set_head(weight.to(accelerator.device), bias.to(accelerator.device))
 
 
-def _regression(examples: FeatureSet, classes: int, has_bias: bool, balanced: bool) -> tuple[Tensor, Tensor]:
+def _one_for_each_label(examples: FeatureSet, matrix: Tensor, has_bias: bool, balanced: bool) -> tuple[Tensor, Tensor]:
+    fits = [
+        regression(replace(examples, labels=has), 2, has_bias, balanced) for has in matrix[examples.labels].T.long()
+    ]
+    return torch.cat([weight.diff(dim=0) for weight, _ in fits]), torch.cat([bias.diff() for _, bias in fits])
+
+
+def regression(examples: FeatureSet, classes: int, has_bias: bool, balanced: bool) -> tuple[Tensor, Tensor]:
+    """The weight and the bias."""
+    weight = torch.zeros(classes, examples.features.shape[1])
+    bias = torch.full((classes,), -10.0)  # for a class with no training image
+    if len(present := examples.labels.cpu().unique()) == 1:
+        return weight, bias.index_fill(0, present, 0)
     features = examples.features.cpu().double()
     centre = features.mean(0) if has_bias else torch.zeros_like(features[0])
     # One scale for all, so that the penalty suits any backbone and its faint features stay faint.
@@ -121,8 +138,6 @@ def _regression(examples: FeatureSet, classes: int, has_bias: bool, balanced: bo
     if len(slopes) == 1:  # two classes get one logit, their difference
         slopes = torch.cat([-slopes, slopes]) / 2
         intercepts = torch.cat([-intercepts, intercepts]) / 2
-    weight = torch.zeros(classes, features.shape[1])
-    bias = torch.full((classes,), -10.0)  # for a class with no training image
     weight[fit.classes_] = slopes.float()
     bias[fit.classes_] = intercepts.float()
     return weight, bias

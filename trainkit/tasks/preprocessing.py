@@ -15,6 +15,7 @@ CARD_WIDTH = 1024
 
 def measure(processor: Any) -> Preprocessing:
     """Raises ValueError for a processor that does not make squares."""
+    timm = getattr(processor, "data_config", None)
     palette = getattr(processor, "clusters", None)
     settings = {} if palette is None else {"do_color_quantize": False}
 
@@ -22,7 +23,11 @@ def measure(processor: Any) -> Preprocessing:
         return processor(card, return_tensors="pt", **settings)["pixel_values"][0].double()
 
     def answer_to(colour: str) -> Tensor:
-        return process(Image.new("RGB", (CARD_WIDTH, CARD_HEIGHT), colour)).mean((1, 2))
+        answer = process(Image.new("RGB", (CARD_WIDTH, CARD_HEIGHT), colour))
+        middle = answer[:, answer.shape[1] // 2, answer.shape[2] // 2]
+        if timm is None and not torch.allclose(answer, middle[:, None, None], atol=0.05):
+            raise ValueError("it pads images, which only timm's can do here: make its crop no larger than its size")
+        return middle
 
     offset = answer_to("black")
     scale = (answer_to("white") - offset) / 255
@@ -38,17 +43,29 @@ def measure(processor: Any) -> Preprocessing:
     kept_width = _rise(seen[2 if bgr else 0].mean(0)) / 256
     kept_height = _rise(seen[1].mean(1)) / 256
 
-    timm = getattr(processor, "data_config", None)
+    padding = _padding(timm, side) if timm else ()
     return Preprocessing(
-        square=max(side, round(side / kept_height)),
+        square=side if padding else max(side, round(side / kept_height)),
         side=side,
-        stretch=kept_width > 0.75 * kept_height,  # without stretching it is a half, as the card is twice as wide
+        stretch=not padding and kept_width > 0.75 * kept_height,  # or it is a half, as the card is twice as wide
         resample=Image.Resampling[timm["interpolation"].upper()] if timm else int(processor.resample),
         scale=tuple(scale.tolist()),
         offset=tuple(offset.tolist()),
         bgr=bgr,
         palette=None if palette is None else torch.as_tensor(palette).tolist(),
+        to_even=timm is not None,
+        padding=padding,
     )
+
+
+def _padding(settings: dict[str, Any], side: int) -> tuple[Any, ...]:
+    """As timm's `transforms_imagenet_eval` pads: with the mean colour under `border`, and else with black."""
+    length = int(side / settings["crop_pct"])
+    if settings.get("crop_mode") == "border":
+        return length, True, tuple(round(255 * mean) for mean in settings["mean"])
+    if length < side and settings.get("crop_mode") == "squash":
+        raise ValueError("it both stretches and pads images: set its crop_pct to 1")
+    return (length, False, (0, 0, 0)) if length < side else ()
 
 
 def _rise(values: Tensor) -> float:

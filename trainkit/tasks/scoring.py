@@ -1,7 +1,7 @@
 """What scoring images takes: a feature network, and samples as samplers leave them."""
 
 import zipfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from accelerate.utils import patch_environment
 from numpy.lib import format as npy
+from PIL import Image
 from torch import Tensor
 
 from models.distances import Gaussian
@@ -18,12 +19,14 @@ from trainkit.data.roster import files_fingerprint
 from trainkit.data.sets import ImageSet, load_unlabelled
 from trainkit.errors import UserError, blame, one_line
 from trainkit.run.checkpoints import WEIGHTS_ONLY
-from trainkit.store.files import digest
+from trainkit.store.files import checksum, digest
 from trainkit.store.weights import model_fingerprint
 from trainkit.tasks.backbones import build_classifier, open_pretrained, untrained
 from trainkit.tasks.features import Extractor, extractor_of
 from trainkit.tasks.samples import UNFINISHED
 
+ARRAYS = (".npz", ".npy")
+STATISTICS = ("mu", "sigma", "mu_s", "sigma_s")  # the last two are ADM's spatial ones
 LARGEST_DEFAULT_SIDE = 512  # no feature network sees more
 
 
@@ -69,15 +72,24 @@ def _inception(weights: str | None, device: torch.device) -> FeatureNetwork:
 
 
 class NpzImages:
-    """The `arr_0` of an .npz in ADM's layout, read an image at a time. Reading in order is much the quickest."""
+    """An .npy, or the images of an .npz, read one at a time. Reading in order is much the quickest."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.stack = ExitStack()
-        with blame(f"{path} is not an .npz of images in arr_0", OSError, ValueError, KeyError, zipfile.BadZipFile):
-            archive = self.stack.enter_context(zipfile.ZipFile(path))
-            self.checksum = archive.getinfo("arr_0.npy").CRC
-            self.file: IO[bytes] = self.stack.enter_context(archive.open("arr_0.npy"))
+        self.file: IO[bytes]
+        with blame(f"{path} is not an array of images", OSError, ValueError, KeyError, zipfile.BadZipFile):
+            if path.suffix == ".npy":
+                self.file = self.stack.enter_context(path.open("rb"))
+                self.checksum = checksum(path)
+            else:
+                archive = self.stack.enter_context(zipfile.ZipFile(path))
+                names = _other_arrays(archive.namelist())
+                if len(names) != 1 and "arr_0.npy" not in names:
+                    raise ValueError(f"it holds {', '.join(archive.namelist())}, and needs one array, or an arr_0")
+                name = names[0] if len(names) == 1 else "arr_0.npy"
+                self.checksum = archive.getinfo(name).CRC
+                self.file = self.stack.enter_context(archive.open(name))
             first_version = npy.read_magic(self.file) == (1, 0)
             read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
             self.shape, transposed, dtype = read_header(self.file)
@@ -95,6 +107,17 @@ class NpzImages:
             return np.frombuffer(self.file.read(size), np.uint8).reshape(self.shape[1:])
 
 
+def _other_arrays(names: list[str]) -> list[str]:
+    return [name for name in names if name.removesuffix(".npy") not in STATISTICS]
+
+
+def has_only_statistics(name: str) -> bool:
+    if not name.endswith(".npz"):
+        return False
+    with blame(f"cannot read {name}", OSError, zipfile.BadZipFile), zipfile.ZipFile(Path(name).expanduser()) as archive:
+        return not _other_arrays(archive.namelist()) and {"mu.npy", "sigma.npy"} <= set(archive.namelist())
+
+
 def stored_gaussian(path: Path) -> Gaussian | None:
     """ADM's reference files hold Inception's statistics of the whole training set, beside some of its images."""
     with blame(f"cannot read {path}", OSError, ValueError, zipfile.BadZipFile), np.load(path) as arrays:
@@ -103,15 +126,35 @@ def stored_gaussian(path: Path) -> Gaussian | None:
         return Gaussian(torch.from_numpy(arrays["mu"]).double(), torch.from_numpy(arrays["sigma"]).double())
 
 
-def read_samples(name: str, side: int | None, white: int | None = None) -> ImageSet:
-    """A folder of images, a sampler's output folder or an .npz. By default they keep the first one's size."""
+def read_samples(name: str, side: int | None, white: int | None = None, whole: bool = True) -> ImageSet:
+    """A folder of images, a sampler's output folder or an array. By default they keep their size.
+
+    With `whole`, samples that would be cropped, or shrunk to the size of the first, are refused.
+    """
     path = _images_in(Path(name).expanduser())
-    items: Any = NpzImages(path) if path.suffix == ".npz" else load_unlabelled(str(path), 1).items
+    items: Any = NpzImages(path) if path.suffix in ARRAYS else load_unlabelled(str(path), 1).items
     if not len(items):
         raise UserError(f"{path} holds no image")
+    sizes = _sizes(items) if whole else {}
+    if oblong := [size for size in sizes if size[0] != size[1]]:
+        raise UserError(f"{sizes[oblong[0]]} is not square, so it cannot be scored whole: crop or pad the samples")
+    if len(sizes) > 1 and not side:
+        one, other, *_ = sizes.values()
+        raise UserError(f"the samples {one} and {other} differ in size: give the one to score at as --image-size")
     side = side or min(*open_image(items[0]).size, LARGEST_DEFAULT_SIDE)
     labels = torch.zeros(len(items), dtype=torch.long)
     return ImageSet(items, np.arange(len(items)), labels, Framing(side, white=white))
+
+
+def _sizes(items: Any) -> dict[tuple[int, ...], str]:
+    """Each width and height, with a file that has it. One that cannot be read is counted later."""
+    if isinstance(items, NpzImages):
+        return {(items.shape[2], items.shape[1]): str(items.path)}
+    sizes: dict[tuple[int, ...], str] = {}
+    for file in items:
+        with suppress(Exception), Image.open(file) as image:
+            sizes.setdefault(image.size, str(file))
+    return sizes
 
 
 def _images_in(path: Path) -> Path:

@@ -28,7 +28,8 @@ def test_rows_without_an_image_and_images_without_a_label_are_counted(tmp_path):
     put(tmp_path / "train.csv", "id,label\na,1\nb,0\nc,#N/A\ne,0\nx,1\ny,1\nz,0\n")
     source = read(tmp_path)
     assert labelled(source) == [{0: "1", 1: "0", 4: "0"}]
-    assert "3 rows of" in source.remarks[0] and "skipping 2 images with no label" in source.remarks[1]
+    unlisted, unmatched, unlabelled = source.remarks
+    assert "1 images that no table" in unlisted and "3 rows of" in unmatched and "1 images with no label" in unlabelled
 
 
 def test_a_table_labels_an_evaluation_folder_beside_class_folders(tmp_path):
@@ -45,7 +46,7 @@ def test_unclear_tables_are_never_guessed(tmp_path):
     assert "'red' and 'Red'" in warnings(read(tmp_path, label_table=str(table), label_column="colour"))[0]
     for text, cause in [
         (b"id,label\na,caf\xe9\n", "UTF-8"),
-        ("id,label\na,cat\na,dog\n", "two rows for a"),
+        ("id,label,split\na,cat,train\na,cat,test\n", "two rows for a"),
         ("id,label\nq,cat\n", "names none of the images"),
         ("id,one,two\na,5,7\n", "--label-column"),
     ]:
@@ -63,7 +64,7 @@ CATS = "a,cat\nb,dog\nc,cat\n"
         ("0 1 2", {"t.csv": ",image_id,y\n0,2,1\n1,0,-1\n2,1,1\n"}, {}, [{0: "-1", 1: "1", 2: "1"}], ""),
         ("a b c", {"t.csv": "id,cat,dog\na,1,0\nb,0,1\nc,1,0\n"}, {}, [{0: "cat", 1: "dog", 2: "cat"}], ""),
         ("a b", {"t.csv": "path,label\n/kaggle/x/a.png,cat\nC:\\x\\b.png,dog\n"}, {}, [{0: "cat", 1: "dog"}], ""),
-        ("a b", {"metadata.jsonl": '{"file_name": "a.png", "labels": [0, 1]}'}, {}, [{0: None, 1: None}], "lists"),
+        ("a b", {"metadata.jsonl": '{"file_name": "a.png", "labels": {"x": 1}}'}, {}, [{0: None, 1: None}], "records"),
         # Made-up labels, and tables that are about something else.
         (
             "train/a train/b test/c",
@@ -74,7 +75,7 @@ CATS = "a,cat\nb,dog\nc,cat\n"
         ),
         ("x/a x/b y/c", {"metadata.csv": f"file_name,licence\n{CATS}"}, {}, [{0: "x", 1: "x", 2: "y"}], "has others"),
         ("x/a x/b y/c", {"m.csv": f"id,dx\n{CATS}"}, {"label_column": "dx"}, [{0: "cat", 1: "dog", 2: "cat"}], ""),
-        ("x/a y/b", {"eval_log.csv": "file,loss\na,0.5\n"}, {}, [{0: "x", 1: "y"}], ""),
+        ("x/a y/b", {"eval_log.csv": "file,loss\na,0.5\n"}, {}, [{0: "x", 1: "y"}], "lists some of them"),
         ("x/a y/b", {"metadata.csv": b"caf\xe9"}, {}, [{0: "x", 1: "y"}], "UTF-8"),
         # Splits that only tables know of.
         (

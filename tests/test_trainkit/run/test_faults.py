@@ -228,7 +228,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(accelerator, tmp_path, mo
     options = tk.DataOptions(data=str(tmp_path / "set"))
     pixels = tk.load_images(accelerator, options, 4).train.pixels
     files = [*cache.rglob("*.npy"), *cache.rglob("*.arrow")]
-    assert len(files) == 2
+    assert len(files) == 3
     for file in files:
         os.truncate(file, file.stat().st_size - 7) if damage == "cut" else overwrite_middle(file)
     if damage == "unwritable":  # a file in the folder's place stops root too

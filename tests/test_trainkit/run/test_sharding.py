@@ -16,7 +16,7 @@ SHORT = ["--smoke", "--max-steps", 6, "--eval-every", 3, "--log-every", 1, "--sa
 RECIPES = {
     "var": ["train_var.py", *SHORT, "--drop-path", 0.2, "--alng", 1, "--tclip", 0.1, "--tlr", 1e-3],
     "var-muon": ["train_var.py", *SHORT, "--optimizer", "muon", "--tlr", 1e-3, "--activation-checkpointing"],
-    "gpt": ["pretrain_imagegpt.py", *SHORT, "--resid-pdrop", 0.1, "--activation-checkpointing"],
+    "gpt": ["pretrain_imagegpt.py", *SHORT, "--warmup-steps", 2, "--resid-pdrop", 0.1, "--activation-checkpointing"],
     "gpt-muon": ["pretrain_imagegpt.py", *SHORT, "--optimizer", "muon"],
 }
 ROUNDING = 1e-4

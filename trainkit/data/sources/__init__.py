@@ -10,6 +10,7 @@ import numpy as np
 from trainkit.data.images import EXTENSIONS, HEIC, can_read_heic
 from trainkit.data.sources.cifar import is_cifar_archive, read_cifar_archive
 from trainkit.data.sources.folders import read_tree
+from trainkit.data.sources.label_kinds import settle_labels
 from trainkit.data.sources.listing import NONE, READING_FLAGS, Reading, Source, some
 from trainkit.data.sources.named import NAMES, read_named, sets_in
 from trainkit.data.sources.scan import count, is_image, sort_out, stretches, walk
@@ -24,7 +25,7 @@ WHAT_TO_GIVE = f"Give a folder, a hub id (owner/name) or one of {', '.join(NAMES
 
 def find_source(data: str, dataset_dir: str | None = None, reading: Reading | None = None) -> Source:
     """A name wins over a folder of that name; write ./cifar10 for the folder."""
-    reading = replace(reading or Reading(), remarks=[])
+    reading = replace(reading or Reading(), remarks=[], doubts=[])
     if not data.strip():
         raise UserError(f"--data is empty. {WHAT_TO_GIVE}")
     with blame(f"--data {data:.200}", OSError, ValueError, RuntimeError):
@@ -36,7 +37,11 @@ def find_source(data: str, dataset_dir: str | None = None, reading: Reading | No
             source = _with_evaluation(source, reading)
         else:
             source = _read(data, dataset_dir, reading)
-    return replace(source, remarks=tuple(dict.fromkeys(reading.remarks)))
+        if not reading.format_1:
+            source = settle_labels(source, reading)
+    if reading.group_column not in (None, NONE) and source.train.groups is None:
+        raise UserError(f"--group-column {reading.group_column} is no column of a table of the images")
+    return replace(source, remarks=tuple(dict.fromkeys(reading.remarks)), doubts=tuple(dict.fromkeys(reading.doubts)))
 
 
 def _lies_elsewhere(split: str | None, data: str) -> bool:
@@ -59,7 +64,7 @@ def _with_evaluation(source: Source, reading: Reading) -> Source:
     unseen = [name for name in other.classes if name not in source.classes] if source.classes else []
     if source.classes and not other.classes:
         raise UserError(f"--eval-split {place} has no labels: give it class folders, or put a table in it")
-    if unseen and not (reading.purpose == "few-shot" and len(unseen) == len(other.classes)):
+    if unseen and not source.label_column and not (reading.purpose == "few-shot" and len(unseen) == len(other.classes)):
         raise UserError(
             f"--eval-split {place} has the class {unseen[0]!r}, which training does not: rename or remove it"
         )
@@ -67,7 +72,7 @@ def _with_evaluation(source: Source, reading: Reading) -> Source:
     numbers = np.array([classes.index(name) if classes else 0 for name in other.classes] or [0])
     val = replace(other.train, labels=numbers[other.train.labels])
     identity, revision = digest(source.identity, other.identity), digest(source.revision, other.revision)
-    return Source(source.train, val, classes, identity, revision, tuple(unseen))
+    return replace(source, val=val, classes=classes, identity=identity, revision=revision, unseen_classes=tuple(unseen))
 
 
 def _read(data: str, dataset_dir: str | None, reading: Reading) -> Source:

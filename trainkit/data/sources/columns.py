@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from trainkit.data.sources.label_kinds import as_class
 from trainkit.data.sources.listing import normal
 from trainkit.errors import UserError, blame
 
@@ -38,6 +39,10 @@ def distinct(shard: Any, label: str | None) -> tuple[list[Any], np.ndarray]:
         column = column.take(rows)
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
+    if pa.types.is_nested(column.type) and not pa.types.is_struct(column.type):  # several labels
+        names = getattr(getattr(shard.features.get(label), "feature", None), "names", None)
+        cells = [[names[each] if names else each for each in cell or []] for cell in column.to_pylist()]
+        column = pa.array(list(map(as_class, cells)))
     with blame(f"the column {label} must hold one class for every row, or give --label-column", pa.ArrowException):
         values = pc.unique(column)
         return values.to_pylist(), pc.index_in(column, values).to_numpy()
@@ -65,7 +70,7 @@ def classes_of(name: str, shards: Shards, label: str | None) -> list[str]:
     if not has_labels(shards, label):
         return []
     values = {value for shard in shards for value in distinct(shard, label)[0]}
-    if not all(isinstance(value, int | str) and value != -1 for value in values):
+    if not all(isinstance(value, int | float | str) and value == value and value != -1 for value in values):
         raise UserError(f"{name}: the column {label} must hold one class for every row: choose with --label-column")
     named = [each for shard in shards for each in getattr(shard.features.get(label), "names", ())]
     if len(shards) == 1 and named:

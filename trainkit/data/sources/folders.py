@@ -13,6 +13,7 @@ from trainkit.data.images import EXTENSIONS, HEIC, can_read_heic
 from trainkit.data.sources.label_tables import by_tables, is_named_for_labels, label_tables
 from trainkit.data.sources.labelling import FOLDERS, Labelled, by_folders, unlabelled
 from trainkit.data.sources.listing import EVALUATION_SPLITS, NONE, Listing, Reading, Source, normal, some
+from trainkit.data.sources.own_table import is_own_table, read_own_table
 from trainkit.data.sources.scan import Files, Stretch, Tree, count, is_image, measure, sort_out, walk
 from trainkit.data.sources.splits import Split, below, find_splits, names_a_folder
 from trainkit.errors import UserError
@@ -52,6 +53,10 @@ def read_tree(tree: Tree, reading: Reading) -> Source:
         return _source(tree, *_as_format_1(tree), reading)
 
     tables = label_tables(tree, reading)
+    if own := [table for table in (tables[:1] if reading.label_table else tables) if is_own_table(table)]:
+        if len(own) > 1:
+            raise UserError(f"{some(own)} each list the whole dataset: choose one with --label-table")
+        return _source(tree, *read_own_table(tree, own[0], reading), reading)
     if not tables and (reading.image_column or reading.label_column not in (None, NONE)):
         raise UserError(f"--data {tree.root} has no table whose columns could be chosen: give --label-table")
     # A split's flag names a folder if it can, and else a split of the tables.
@@ -88,7 +93,8 @@ def _only(splits: list[Labelled], evaluation: str) -> list[Labelled]:
 
 
 def _note_left_out(tree: Tree, splits: Sequence[Split], tables: Sequence[Path], reading: Reading) -> None:
-    if others := [file for file in tree.others if file not in tables and file.suffix.lower() not in HEIC]:
+    read = set(tables)
+    if others := [file for file in tree.others if file not in read and file.suffix.lower() not in HEIC]:
         reading.note(f"skipping {len(others):,} files that are not images, such as {others[0]}")
     inside = {stretch.parts for split in splits for _, stretch in split.members}
     if outside := [stretch for stretch in tree.images if stretch.parts not in inside]:
@@ -124,7 +130,7 @@ def _choose_evaluation(root: Path, train: Labelled, candidates: list[Labelled], 
             chosen = replace(chosen, name=f"{chosen.name} and {split.name}", groups=chosen.groups + split.groups)
         elif chosen:
             reading.note(f"{root / split.name} is not used; evaluation has its split already")
-        elif known and unknown and not few_shot:
+        elif known and unknown and not few_shot and not split.column:
             raise UserError(
                 f"{root / split.name / unknown[0]} is no class of {root / train.name}, which has "
                 f"{some(train.classes)}: rename or remove it, or give --eval-split none"
@@ -174,11 +180,14 @@ def _source(tree: Tree, train: Labelled, val: Labelled | None, reading: Reading)
         labels = np.repeat(numbers, [len(stretch.names) for stretch in split.stretches])
         origin = f"{split.name} in {tree.root}" if split.name else str(tree.root)
         labelled_by = f"labelled by {split.labels_from}" if index else "with no labels"
-        listings.append(Listing(items, labels, f"{origin}, {labelled_by}"))
+        paths = (path for stretch in split.stretches for path in stretch.paths())
+        groups = np.array([split.group_of.get(path, "") for path in paths]) if split.group_of else None
+        listings.append(Listing(items, labels, f"{origin}, {labelled_by}", groups))
 
     # The same files under another reading are other data. Format 1's own reading keeps format 1's identity.
     old_train, old_val = _as_format_1(tree)
     if (train.groups, val and val.groups) != (old_train.groups, old_val and old_val.groups):
         labelling = [hashlib.sha256(listing.labels.tobytes()).hexdigest() for listing in listings]
         identity, revision = (digest(each, list(index), labelling) for each in (identity, revision))
-    return Source(listings[0], listings[1] if val else None, tuple(index), identity, revision, tuple(unseen))
+    source = Source(listings[0], listings[1] if val else None, tuple(index), identity, revision, tuple(unseen))
+    return replace(source, label_column=train.column)

@@ -1,14 +1,16 @@
 """Label and divide the images of a folder by the tables that lie with them."""
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from pathlib import Path
 
+from trainkit.data.sources.label_kinds import labels_in
 from trainkit.data.sources.labelling import FOLDERS, Labelled
-from trainkit.data.sources.labels import Finder, Table, may_hold_labels, read_table, warn_of_twins
-from trainkit.data.sources.listing import NONE, Reading, some
+from trainkit.data.sources.labels import SPREADSHEETS, TABLES, Finder, Table, may_hold_labels, read_table, warn_of_twins
+from trainkit.data.sources.listing import NONE, Reading, normal, some
 from trainkit.data.sources.scan import Stretch, Tree, count
 from trainkit.data.sources.splits import (
     EVALUATION,
@@ -22,6 +24,8 @@ from trainkit.data.sources.splits import (
 from trainkit.errors import UserError
 
 LABEL_WORDS = {"label", "labels", "annotations", "solution", "metadata", "classes", "truth"}
+MANY_TEXTS = 10
+SCANNED = 2**20  # bytes of a text in which images' names are looked for
 
 
 def label_tables(tree: Tree, reading: Reading) -> list[Path]:
@@ -29,6 +33,9 @@ def label_tables(tree: Tree, reading: Reading) -> list[Path]:
     if reading.label_table == NONE:
         return []
     found = list(filter(may_hold_labels, tree.others))
+    if len(found) > MANY_TEXTS:  # an image's own caption or boxes
+        stems = {name.rpartition(".")[0] for stretch in tree.images for name in stretch.names}
+        found = [file for file in found if file.stem not in stems]
     if not reading.label_table:
         return found
     for path in (Path(reading.label_table).expanduser(), tree.root / reading.label_table):
@@ -38,7 +45,24 @@ def label_tables(tree: Tree, reading: Reading) -> list[Path]:
 
 
 def is_named_for_labels(file: Path) -> bool:
-    return bool(split_word(file.stem) or LABEL_WORDS & set(words_of(file.stem)))
+    return _is_named_for_split(file) or bool(LABEL_WORDS & set(words_of(file.stem)))
+
+
+def _mentions_images(file: Path, finder: Finder) -> bool:
+    """By name, and not by a bare number, which could count anything."""
+    with file.open("rb") as stream:
+        text = stream.read(SCANNED).decode(errors="replace")
+    words = {*re.findall(r"""[^\s,;|"'<>=]+""", text), *map(str.strip, re.split(r"""[\n\t,;|"'<>=]""", text))}
+    words |= set(re.findall(r"(?m)^.*?\.\w+\b", text))  # a path with spaces
+    return sum(bool(finder.find(normal(word))) for word in words if not word.isdigit()) > 1
+
+
+def _doubt(file: Path, reason: str, reading: Reading) -> None:
+    if reading.label_column != NONE:
+        reading.doubts.append(
+            f"{file} speaks of the images, and is not used: {reason}. To ignore it, give --label-table another, or "
+            "none. For a table of file,label,split,group, run python -m trainkit.data PATH --write-table FILE"
+        )
 
 
 def by_tables(
@@ -46,12 +70,18 @@ def by_tables(
 ) -> list[Labelled]:
     """The splits as the tables label them, and as they divide the first. `reading` names only splits of tables."""
     images = [(stretch.parts, name) for split in splits for _, stretch in split.members for name in stretch.names]
-    finder = Finder(tree.root, ["/".join((*parts, name)) for parts, name in images])
+    paths = ["/".join((*parts, name)) for parts, name in images]
+    finder = Finder(tree.root, paths)
     ends = accumulate((count(stretch for _, stretch in split.members) for split in splits), initial=0)
     spans = [range(start, end) for start, end in pairwise(ends)]
     asked = files[0] if reading.label_table else None
     read = [table for file in files if (table := _read(file, file == asked, finder, splits, spans, reading))]
     tables = [table for table in read if table.rows]
+
+    if not any(len(labels_in(row.label or "")) > 1 for table in tables for row in table.rows.values()):
+        for table in tables if reading.label_kind != "several" else []:  # a row of zeros is then an unlabelled image
+            table.rows.update({at: row._replace(label=None) for at, row in table.rows.items() if row.label == "[]"})
+    group_of = {paths[at]: row.group for table in tables if table.grouped for at, row in table.rows.items()}
 
     train, divided = _divide(tables, spans[0], reading)
     others: dict[str, Sequence[int]] = {split.name: span for split, span in zip(splits[1:], spans[1:], strict=True)}
@@ -66,7 +96,9 @@ def by_tables(
     }
     result = []
     for name, span in parts_of_set.items():
-        labels, origin = _labels_of({at: in_folders.get(images[at]) for at in span}, tables, asked, finder, reading)
+        labels, origin, column = _labels_of(
+            {at: in_folders.get(images[at]) for at in span}, tables, asked, finder, reading
+        )
         kept = [at for at in span if labels[at] is not None] or span
         if len(kept) < len(span):
             example = tree.root / finder.paths[next(at for at in span if labels[at] is None)]
@@ -74,8 +106,13 @@ def by_tables(
             say(f"skipping {len(span) - len(kept):,} images with no label in {origin}, such as {example}")
         runs = groupby(((labels[at], *images[at]) for at in kept), itemgetter(0, 1))
         groups = [(label, Stretch(parts, [file for _, _, file in run])) for (label, parts), run in runs]
-        result.append(Labelled(name, groups, origin))
+        result.append(Labelled(name, groups, origin, group_of=group_of, column=column))
 
+    for table in tables:
+        is_named = table.path.stem.lower() in _named_splits(reading)
+        if not is_named and (reason := _unheeded(table, spans, len(train) < len(spans[0]))):
+            beside = [file.name for file in files if file != table.path]
+            _doubt(table.path, reason + (f" (beside it lie {some(beside)})" if beside else ""), reading)
     if result[0].labels_from != FOLDERS:
         warn_of_twins(result[0].classes, reading)
     for table in read if len(result[0].classes) < 2 else []:
@@ -84,6 +121,29 @@ def by_tables(
                 f"{table.path} is not used: it has {table.unmatched[0]!r} for images such as {finder.paths[0]}"
             )
     return result
+
+
+def _unheeded(table: Table, spans: list[range], is_divided: bool) -> str:
+    """What a table says, apart from its labels, that neither is used nor repeats the folders."""
+    splits = sorted({row.split for row in table.rows.values() if row.split})
+    if len(splits) > 1 and not is_divided and not all(map(split_word, splits)):
+        return f"its splits are called {some(splits)}, so name two with --train-split and --eval-split"
+    if table.grouped or (is_divided and (splits or _is_named_for_split(table.path))):
+        return ""
+    if table.doubt:
+        return f"{table.doubt}, so name the labels with --label-column"
+    says_no_more = table.column and not _is_named_for_split(table.path)
+    if not says_no_more and not all(len(table.rows.keys() & span) in (0, len(span)) for span in spans):
+        return "it lists some of them, so name it with --train-split or --eval-split"
+    return ""
+
+
+def _named_splits(reading: Reading) -> list[str | None]:
+    return [name and Path(name).stem.lower() for name in (reading.train_split, reading.eval_split)]
+
+
+def _is_named_for_split(file: Path) -> bool:
+    return bool(split_word(file.stem)) or file.stem.lower() == "trainval"
 
 
 def _word_of(parts: Sequence[str]) -> str | None:
@@ -113,13 +173,23 @@ def _read(
             return spans
         return [span for span, kind in zip(spans, kinds, strict=True) if kind == _kind(split)] or spans[:1]
 
+    if file.suffix.lower() in SPREADSHEETS and not asked:
+        _doubt(file, "save it as CSV", reading)
+        return None
+    is_table = asked or file.suffix.lower() in TABLES or (is_named_for_labels(file) and file.stem.lower() != "classes")
+    is_table |= file.stem.lower() in _named_splits(reading)
+    if not is_table and not _mentions_images(file, finder):
+        return None
     try:
         table = read_table(file, finder, allowed, reading)
     except UserError as error:
         if asked:
             raise
-        reading.warn(f"a table is not used ({error}); --label-table names the one to use, or none")
+        if file.suffix.lower() in TABLES or _mentions_images(file, finder):
+            _doubt(file, str(error), reading)
         return None
+    if not table.rows and not asked and _mentions_images(file, finder):
+        _doubt(file, "its rows cannot be matched to them", reading)
     if asked and not table.rows:
         rows = (
             f"it has {table.unmatched[0]!r}, and they are called {finder.paths[0]}"
@@ -127,28 +197,28 @@ def _read(
             else "it is empty"
         )
         raise UserError(f"{file} names none of the images: {rows}")
-    if asked and table.doubt:
+    if asked and table.doubt and not (table.grouped or any(row.split for row in table.rows.values())):
         raise UserError(f"{file}: {table.doubt}. Name the labels with --label-column")
-    if table.rows and table.doubt:
-        reading.warn(
-            f"{file} gives no labels: {table.doubt}. Name them with --label-column, or give --label-table none"
-        )
     if table.rows and min(table.rows) not in spans[0] and not (asked or own_split or is_named_for_labels(file)):
-        reading.warn(f"{file} is not used, as it could hold predictions: if not, put the word labels in its name")
+        _doubt(file, "it could hold predictions, and if not needs the word labels in its name", reading)
         return None
     return table
 
 
 def _divide(tables: list[Table], span: range, reading: Reading) -> tuple[Sequence[int], dict[str, list[int]]]:
     """The training images, and those that a split column or a table's name gives to each evaluation split."""
-    wanted_train, wanted_eval = (name and Path(name).stem.lower() for name in (reading.train_split, reading.eval_split))
-    has_training_table = any(is_training(table.path.stem) for table in tables)
+    wanted_train, wanted_eval = _named_splits(reading)
+    has_training_table = any(is_training(table.path.stem.replace("trainval", "train")) for table in tables)
     members: dict[str, set[int]] = {}
     for table in tables:
         stem = table.path.stem.lower()
         # A table such as eval_log.csv, with no labels and no twin for training, is no list of a split.
-        is_a_list = split_word(table.path.stem) and (has_training_table or not (table.doubt or table.guessed))
+        is_plain = all(split_word(word) or word in (*LABEL_WORDS, "list") for word in re.findall(r"[a-z]+", stem))
+        is_a_list = _is_named_for_split(table.path) and (
+            has_training_table or is_plain or not (table.doubt or table.guessed)
+        )
         name = table.path.stem if is_a_list or stem in (wanted_train, wanted_eval) else None
+        name = "train" if name == "trainval" and not wanted_train else name
         for at, row in table.rows.items():
             if at in span and (split := row.split or name):
                 members.setdefault(split, set()).add(at)
@@ -162,36 +232,38 @@ def _divide(tables: list[Table], span: range, reading: Reading) -> tuple[Sequenc
     trains = called(wanted_train, "--train-split") if wanted_train else list(filter(is_training, members))
     evaluations = [name for name in evaluation_names(members) if name not in trains]
     chosen = called(wanted_eval, "--eval-split") if wanted_eval not in (None, "", NONE) else evaluations
-    if not chosen and not wanted_train:
+    if not chosen and not trains:
         return span, {}
     held = set().union(*(members[name] for name in (*evaluations, *chosen)))  # even if it is listed for training too
     listed = set().union(*(members[name] for name in trains)) if trains else set(span)
     if not listed - held:
         return span, {}
     if strays := len(span) - len(listed | held):
-        reading.note(f"skipping {strays:,} images that no table puts in a split that is used")
+        say = reading.warn if strays > len(listed | held) else reading.note
+        say(f"skipping {strays:,} images that no table puts in a split that is used")
     return sorted(listed - held), {name: sorted(members[name]) for name in chosen}
 
 
 def _labels_of(
     from_folders: dict[int, str | None], tables: list[Table], asked: Path | None, finder: Finder, reading: Reading
-) -> tuple[dict[int, str | None], str]:
-    """One split's labels by position, and where they came from."""
+) -> tuple[dict[int, str | None], str, str | None]:
+    """One split's labels by position, where they came from, and the column if that is a table."""
     useful = [table for table in tables if any(row.label and at in from_folders for at, row in table.rows.items())]
     decisive = [table for table in useful if table.path == asked] or [
         each for each in useful if _is_meant(each, reading)
     ]
     if len(set(from_folders.values()) - {None}) > 1 and not decisive:
         for table in useful:
-            pairs = {(from_folders[at], row.label) for at, row in table.rows.items() if at in from_folders}
-            if len(pairs) > len({folder for folder, _ in pairs}):
-                reading.warn(
-                    f"the labels are the folders' names, and {table.path} has others: "
-                    "give it as --label-table, or give --label-table none"
-                )
-        return from_folders, FOLDERS
+            pairs = {
+                (from_folders[at], row.label) for at, row in table.rows.items() if row.label and at in from_folders
+            }
+            folders, theirs = map(set, zip(*pairs, strict=True))
+            swapped = any(label != folder and label in folders and not str(label).isdigit() for folder, label in pairs)
+            if swapped or not len(pairs) == len(folders) == len(theirs):
+                _doubt(table.path, "the labels are the folders' names, and it has others for --label-table", reading)
+        return from_folders, FOLDERS, None
     if not useful:
-        return from_folders, FOLDERS if any(from_folders.values()) else ""
+        return from_folders, FOLDERS if any(from_folders.values()) else "", None
 
     labels: dict[int, str | None] = dict.fromkeys(from_folders)
     used = decisive or useful
@@ -205,7 +277,7 @@ def _labels_of(
             labels[at] = row.label
         if table.unmatched:
             reading.note(f"{len(table.unmatched):,} rows of {table.path} name no image, such as {table.unmatched[0]!r}")
-    return labels, f"the column {used[0].column} of {names}"
+    return labels, f"the column {used[0].column} of {names}", used[0].column
 
 
 def _is_meant(table: Table, reading: Reading) -> bool:

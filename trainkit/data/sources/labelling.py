@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 from trainkit.data.sources.listing import NONE, Reading, normal
@@ -20,6 +21,8 @@ class Labelled:
     groups: list[tuple[str | None, Stretch]]
     labels_from: str = ""  # in words
     class_level: int = 0  # wrapper folders between the split and its class folders
+    group_of: dict[str, str] = field(default_factory=dict)  # by an image's path: its value of --group-column
+    column: str | None = None  # of the table that gave the labels
 
     @property
     def classes(self) -> list[str]:
@@ -62,15 +65,13 @@ def by_folders(root: Path, split: Split, reading: Reading, train: Labelled | Non
 
 
 def _class_depth(members: Sequence[tuple[tuple[str, ...], Stretch]], reading: Reading) -> int:
-    if not all(len(rest) > 1 for rest, _ in members):
-        return 1
-    if all(re.fullmatch(r"character\d+", rest[1]) for rest, _ in members):
+    if all(rest[1:] and re.fullmatch(r"character\d+", rest[1]) for rest, _ in members):
         return 2  # Omniglot's alphabet/character
-    inner = {rest[:2] for rest, _ in members}
-    if len(inner) >= 2 * len({rest[0] for rest in inner}):
-        example = "/".join(members[0][0][:2])
+    inner = sorted({rest[:2] for rest, _ in members if rest[1:]})
+    if forks := [after for before, after in pairwise(inner) if before[0] == after[0]]:
+        deepest = max(len(rest) for rest, _ in members)
         reading.warn(
-            f"the classes are folders such as {members[0][0][0]}, which hold further folders: "
-            f"give --class-depth 2 if a class is one such as {example}, or else --class-depth 1"
+            f"the classes are folders such as {forks[0][0]}, which holds further folders: "
+            f"give --class-depth {deepest} if each folder of images is a class, or else --class-depth 1"
         )
     return 1

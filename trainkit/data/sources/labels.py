@@ -1,6 +1,7 @@
 """Tables of labels beside a folder of images, as Kaggle, `datasets` and spreadsheets write them."""
 
 import re
+import shlex
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -9,21 +10,40 @@ from typing import NamedTuple
 
 from trainkit.data.images import EXTENSIONS, HEIC
 from trainkit.data.sources.cells import read_cells
+from trainkit.data.sources.label_kinds import as_class, labels_in
 from trainkit.data.sources.listing import NONE, Reading, normal, some
+from trainkit.data.sources.scan import is_image
 from trainkit.data.sources.splits import TRAINING, split_word, words_of
 from trainkit.errors import UserError
 
-LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "cls", "class_name", "label_name", "category", "target")
+LABEL_COLUMNS: tuple[str, ...] = (
+    "label",
+    "fine_label",
+    "labels",
+    "class",
+    "cls",
+    "class_name",
+    "label_name",
+    "category",
+    "target",
+)
+LABEL_COLUMNS += ("choice",)  # Label Studio's
+GROUP_WORDS = {"patient", "subject", "participant", "person", "video", "clip", "lesion", "slide", "study", "case"}
+GROUP_WORDS |= {"group", "session", "sequence", "series", "speaker", "specimen"}
 NAME_COLUMNS = ("file_name", "filename", "file", "image_path", "file_path", "filepath", "path", "image", "img", "id")
 NAME_WORDS = {"file", "filename", "path", "image", "img", "id", "name"}
 SPLIT_COLUMNS = ("split", "set", "subset", "usage", "data_set", "partition")
 MISSING = re.compile(r"|nan|n/?a|null|#[a-z/0]+[!?]?", re.IGNORECASE)  # the last are a spreadsheet's errors
+TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
+TEXTS = (".txt", ".json", ".lst", ".list", ".xml", ".yaml", ".yml")  # which count only if they name images
+SPREADSHEETS = (".xlsx", ".xls", ".ods", ".mat")  # which are not read
 TOP_ROWS = 20  # among which the header lies
 
 
 class Row(NamedTuple):
     label: str | None
     split: str | None  # by its split column
+    group: str = ""
 
 
 class Table(NamedTuple):
@@ -33,15 +53,14 @@ class Table(NamedTuple):
     unmatched: list[str]  # rows that name no image
     doubt: str = ""  # why it has no label column
     guessed: bool = False  # its label column is only the one that was left
+    grouped: bool = False  # it has --group-column
 
 
 def may_hold_labels(file: Path) -> bool:
-    """A sample submission has a label for every test image, and all of them are made up."""
-    if re.search(r"submission|prediction", file.stem.lower()):
+    """A sample submission's labels are made up. Credits, checksums and boxes say nothing of classes or splits."""
+    if re.search(r"submission|prediction|licen[cs]e|readme|credit|attribution|md5|sha\d|boxes|bbox", file.stem.lower()):
         return False
-    if file.suffix.lower() == ".txt":
-        return bool(set(words_of(file.stem)) & {"annotations", "labels"})
-    return file.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet")
+    return file.suffix.lower() in (*TABLES, *TEXTS, *SPREADSHEETS)
 
 
 def column_key(name: object) -> str:
@@ -66,6 +85,8 @@ class Finder:
         cell = cell.replace("\\", "/").removeprefix("./")
         folders, _, name = cell.rpartition("/")
         stem = _without_extension(name)
+        if stem not in self.by_stem:
+            stem = re.sub(r"^[0-9a-f]{8}-", "", stem)  # Label Studio's prefix for an upload
         found = self.by_stem.get(stem, [])
         if not found and stem.isdigit() and stem == (stem.lstrip("0") or "0"):
             found = self.by_number.get(stem.lstrip("0"), [])
@@ -103,8 +124,12 @@ def read_table(path: Path, finder: Finder, allowed: Callable[[str | None], Seque
 
     names = _name_column(header, body, images_of, reading, path)
     free = [place for place in range(len(header)) if place not in (names, splits) and any(row[place] for row in body)]
-    labels = _labels(header, body, free, reading)
-    table = Table(path, labels.column, {}, [], labels.doubt, labels.guessed)
+    groups = _first_named(header, [column_key(reading.group_column)]) if reading.group_column else None
+    alike = [place for place in free if is_group(header[place], [row[place] for row in body])]
+    free = [place for place in free if place != groups]
+    labels = _labels(header, body, [place for place in free if place not in alike] or free, reading)
+    warn_of_groups([header[place] for place in alike if labels.guessed or header[place] != labels.column], reading)
+    table = Table(path, labels.column, {}, [], labels.doubt, labels.guessed, groups is not None)
     for row, label in zip(body, labels.values, strict=True):
         found = images_of(row, names)
         if len(found) > 1:  # the path from the table's own folder is the likeliest meaning
@@ -115,10 +140,26 @@ def read_table(path: Path, finder: Finder, allowed: Callable[[str | None], Seque
         if not found:
             table.unmatched.extend(filter(None, [row[names]]))
             continue
-        entry = Row(None if MISSING.fullmatch(label) else label, split_of(row))
-        if table.rows.setdefault(found[0], entry) != entry:
-            raise UserError(f"{path} has two rows for {row[names]} that differ: keep one, or give --label-table none")
+        entry = Row(None if MISSING.fullmatch(label) else label, split_of(row), "" if groups is None else row[groups])
+        first = table.rows.setdefault(found[0], entry)
+        if first[1:] != entry[1:] or (first.label != entry.label and reading.label_kind == "classes"):
+            raise UserError(f"{path} has two rows for {row[names]} that differ: keep one")
+        if first.label != entry.label:
+            both = [each for name in (first.label, entry.label) if name for each in labels_in(name)]
+            table.rows[found[0]] = first._replace(label=as_class(both))
     return table
+
+
+def is_group(column: str, values: Sequence[object]) -> bool:
+    return bool(GROUP_WORDS & set(words_of(column))) and 2 < len(set(values)) < len(values)
+
+
+def warn_of_groups(columns: Sequence[str], reading: Reading) -> None:
+    if columns and not reading.group_column:
+        reading.warn(
+            f"images with the same {columns[0]} may lie on both sides of the split, which flatters a score: give "
+            f"--group-column {shlex.quote(columns[0])}, or --group-column none"
+        )
 
 
 def _header_and_body(cells: list[list[str]], finder: Finder) -> tuple[list[str], list[list[str]]]:
@@ -181,8 +222,17 @@ def _name_column(
     candidates = [place for place in range(len(header)) if 2 * hits[place] >= max(hits)]
     named = [place for place in candidates if NAME_WORDS & set(words_of(header[place]))]
     best, *rivals = sorted(named or candidates, key=lambda place: -hits[place])
-    if rivals and hits[rivals[0]] == hits[best] > 2 and found[rivals[0]] != found[best]:
-        raise UserError(f"{path}: {header[best]!r} and {header[rivals[0]]!r} both name images: give --image-column")
+    files = [place for place in range(len(header)) if all(is_image(Path(row[place])) for row in spread if row[place])]
+    files = [place for place in files if any(row[place] for row in spread)]
+    if written_out := [place for place in files if place in candidates and hits[place]]:
+        best, *rivals = sorted(written_out, key=lambda place: -hits[place])
+    elif all(row[best].isdigit() for row in spread):  # a bare number may count anything, such as a tool's tasks
+        rivals += files
+    for rival in rivals if hits[best] > 2 else []:
+        if not hits[rival] or any(a and b and a != b for a, b in zip(found[rival], found[best], strict=True)):
+            raise UserError(
+                f"{path}: {header[best]!r} and {header[rival]!r} could both name images: give --image-column"
+            )
     return best
 
 
@@ -194,7 +244,7 @@ class _Labels(NamedTuple):
 
 
 def _labels(header: list[str], body: list[list[str]], free: list[int], reading: Reading) -> _Labels:
-    """From the column asked for, one with a familiar name, one-hot columns, or the only one whose values repeat."""
+    """From the column asked for, one with a familiar name, columns of 0 and 1, or the only one whose values repeat."""
     nothing = [""] * len(body)
     if reading.label_column == NONE:
         return _Labels(nothing)
@@ -207,9 +257,9 @@ def _labels(header: list[str], body: list[list[str]], free: list[int], reading: 
         free = [each for each in free if header[each] and not header[each].startswith("Unnamed:")]  # pandas' index
         if not free:
             return _Labels(nothing)
-        one_hot = ["0"] * (len(free) - 1) + ["1"]
-        if len(free) > 1 and all(sorted(row[each] for each in free) == one_hot for row in body):
-            values = [next(header[each] for each in free if row[each] == "1") for row in body]
+        if len(free) > 1 and all(row[each].lower() in ("0", "1", "false", "true") for row in body for each in free):
+            lists = [[header[each] for each in free if row[each].lower() in ("1", "true")] for row in body]
+            values = [labels[0] if len(labels) == 1 else as_class(labels) for labels in lists]
             return _Labels(values, "that holds a 1", guessed=True)
         place = free[0]
     values = [row[place] for row in body]
@@ -220,8 +270,8 @@ def _labels(header: list[str], body: list[list[str]], free: list[int], reading: 
     if guessed and ((has_header and len(free) > 1) or len(set(values)) > max(2, 0.8 * len(values))):
         columns = some([header[each] for each in free], 12)
         return _Labels(nothing, doubt=f"none of its columns ({columns}) is clearly the label")
-    if any(value.startswith(("[", "{")) for value in values):
-        return _Labels(nothing, doubt=f"the column {header[place]} holds lists, and an image has one class here")
+    if any(value.startswith(("[", "{")) and labels_in(value) == [value] for value in set(values)):
+        return _Labels(nothing, doubt=f"the column {header[place]} holds records, and not labels")
     return _Labels(nothing if set(values) == {"-1"} else values, header[place], guessed=guessed)
 
 

@@ -25,6 +25,7 @@ class Listing:
     items: Items
     labels: np.ndarray  # indices into the source's classes; zeros if it has none
     origin: str = ""  # where the images and their labels came from, in words
+    groups: np.ndarray | None = None  # each image's value of --group-column; empty text for none
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Source:
     revision: str  # changes whenever a file is touched, which a fingerprint's sample can miss; it expires caches
     unseen_classes: tuple[str, ...] = ()  # those that the set's authors reserve for few-shot evaluation
     remarks: tuple[str, ...] = ()  # notes and warnings, to print
+    doubts: tuple[str, ...] = ()  # each stops a job that needs the labels, and warns any other
+    label_column: str | None = None  # if the classes are the bare values of a table's column
 
     @property
     def listings(self) -> list[Listing]:
@@ -56,6 +59,9 @@ class Reading:
     purpose: Literal["training", "scoring", "few-shot"] = "training"
     format_1: bool = False  # read it as the release did that began a run
     remarks: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    label_kind: str | None = None
+    group_column: str | None = None
 
     def note(self, text: str) -> None:
         self.remarks.append(f"note: {text}")
@@ -70,6 +76,8 @@ READING_FLAGS = (
     "label_table",
     "image_column",
     "label_column",
+    "label_kind",
+    "group_column",
     "hub_config",
     "class_depth",
 )

@@ -22,7 +22,7 @@ from trainkit.data.sources.columns import (
     selected_rows,
 )
 from trainkit.data.sources.listing import EVALUATION_SPLITS, NONE, Listing, Reading, Source, some
-from trainkit.data.sources.splits import evaluation_names, is_training, training_name
+from trainkit.data.sources.splits import evaluation_names, is_training, training_name, words_of
 from trainkit.errors import UserError, blame, one_line
 from trainkit.store.files import digest
 
@@ -132,6 +132,13 @@ def from_tables(
             chosen = [split for split in usable if seen.isdisjoint(own[split])]
             unseen = list(dict.fromkeys(each for split in chosen for each in own[split]))
             classes += [each for each in unseen if each not in classes]
+    kinds = [shard.features.get(label) for shards in splits.values() for shard in shards]
+    is_bare = bool(classes) and not any(hasattr(kind, "names") for kind in kinds)
+    if is_bare and chosen and not unseen and not reading.format_1:  # `settle_labels` judges them
+        unseen = sorted(set(names_in(splits[chosen[0]], label, None)) - set(classes))
+        classes += unseen
+    named = [column for column in features if column not in (image, label) and labels.GROUP_WORDS & {*words_of(column)}]
+    labels.warn_of_groups([each for each in named if labels.is_group(each, _texts(splits[train_split], each))], reading)
     if unused := [split for split in splits if split not in (train_split, *chosen)]:
         hidden = " (evaluation needs labels)" if set(unused) & set(candidates) - set(usable) else ""
         reading.note(f"these splits of {name} are not used: {some(unused)}{hidden}")
@@ -142,10 +149,12 @@ def from_tables(
         if not shards or any(image not in shard.features for shard in shards):
             raise UserError(f"{place} has no images in the column {image}")
         items = Joined([_image_column(shard, image, place, bases) for shard in shards])
+        groups = np.array(_texts(shards, reading.group_column)) if reading.group_column in features else None
         if not classes:
-            return Listing(items, np.zeros(len(items), np.int64), f"{place}, column {image}, with no labels")
+            return Listing(items, np.zeros(len(items), np.int64), f"{place}, column {image}, with no labels", groups)
         numbers = [class_numbers(shard, label, classes, train_names, place) for shard in shards]
-        return Listing(items, np.concatenate(numbers), f"{place}, column {image}, labelled by the column {label}")
+        origin = f"{place}, column {image}, labelled by the column {label}"
+        return Listing(items, np.concatenate(numbers), origin, groups)
 
     train = listing([train_split])
     val = listing(chosen) if chosen else None
@@ -157,7 +166,14 @@ def from_tables(
     same_columns = (image, label) == _find_columns(features, Reading(format_1=True))
     if not (same_splits and same_columns) and not reading.format_1:
         identity, revision = (digest(each, train_split, chosen, image, label) for each in (identity, revision))
-    return Source(train, val, tuple(classes), identity, revision, tuple(unseen))
+    return Source(
+        train, val, tuple(classes), identity, revision, tuple(unseen), label_column=label if is_bare else None
+    )
+
+
+def _texts(shards: Shards, column: str | None) -> list[str]:
+    found = [distinct(shard, column) for shard in shards]
+    return ["" if values[at] is None else str(values[at]) for values, positions in found for at in positions]
 
 
 def _by_split_column(shards: Shards) -> dict[str, Shards]:

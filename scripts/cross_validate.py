@@ -1,0 +1,110 @@
+#!/usr/bin/env python
+"""Score every image once, by k folds on a frozen backbone's features, and rank the labels that are likely wrong.
+
+    python scripts/cross_validate.py --smoke
+    python scripts/cross_validate.py --model facebook/dinov2-small --data my_photos --image-size 112
+
+Both splits of --data are pooled. Copies, and the images of one --group-column, share a fold. suspects.csv lists the
+images by the probability that a head which never saw them gives to their label, and suspects.png shows the first.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, cross_val_predict
+from torch import Tensor
+
+import trainkit as tk
+from trainkit import option
+from trainkit.tasks.backbones import build_classifier, open_pretrained, untrained
+from trainkit.tasks.classification import class_figures, names_of, write_csv
+from trainkit.tasks.features import backbone_fingerprint
+from trainkit.tasks.heads import INVERSE_PENALTY, feature_sets
+
+SHOWN = 24
+
+
+@dataclass
+class Options(tk.DataOptions):
+    model: str | None = option(None, "a hub id, a transformers folder, or an ImageGPT's run")
+    folds: int = option(5, "parts that the images are cut into; each is scored by a head fitted to the rest", low=2)
+    val_batch_size: int = option(64, "images per forward pass, over all processes", "--batch-size", low=1, free=True)
+
+
+def held_out_chances(features: Tensor, labels: Tensor, groups: np.ndarray | None, options: Options) -> Tensor:
+    """(images, the classes that have any)."""
+    features = features.double() - features.double().mean(0)
+    features /= features.var(0, correction=0).sum().sqrt().clamp(min=1e-12)
+    kind = StratifiedKFold if groups is None else StratifiedGroupKFold
+    folds = kind(options.folds, shuffle=True, random_state=options.seed % 2**32)
+    head = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000)
+    with tk.blame(f"the images cannot be cut into --folds {options.folds}", ValueError):
+        chances = cross_val_predict(
+            head, features.numpy(), labels.numpy(), groups=groups, cv=folds, method="predict_proba"
+        )
+    return torch.from_numpy(chances)
+
+
+def plot_suspects(sets: list[tk.ImageSet], rows: list[int], captions: list[list[str]], path: Path) -> None:
+    train, val = sets
+    images = [train[row][0] if row < len(train) else val[row - len(train)][0] for row in rows]
+    tk.plot_captioned(torch.stack(images), captions, path, columns=6)
+
+
+def main() -> None:
+    # Set-up
+    options = tk.parse_options(Options, dict(data="digits"))
+    accelerator = Accelerator(**tk.accelerator_settings(options))
+    tk.start_job(accelerator, options)
+    if not (options.model or options.smoke):
+        raise tk.UserError("give --model: a hub id such as facebook/dinov2-small, a folder, or an ImageGPT's run")
+    source = open_pretrained(options.model, options.image_size) if options.model else untrained(options.image_size)
+
+    # The images, and their features
+    data = tk.load_data(accelerator, tk.data_request(options), labelled=True, training=False, **source.framing)
+    sets = [tk.drop_unreadable(accelerator, options, each) for each in (data.train, data.val)]
+    model = build_classifier(source, data.classes).to(accelerator.device)
+    fingerprints = {"model": backbone_fingerprint(model), "data": data.fingerprint}
+    outputs = ("results.json", "suspects.csv", "suspects.png")
+    folder = tk.claim_output(accelerator, options, outputs, tk.digest(fingerprints))
+    parts = feature_sets(accelerator, options, model, replace(data, val=sets[1]), sets[0])
+    features = torch.cat([part.features for part in parts]).cpu()
+    labels = torch.cat([part.labels for part in parts]).cpu()
+    known = [each.groups[each.rows] for each in sets if each.groups is not None]
+    groups = np.concatenate(known) if known else None
+
+    # The folds
+    chances = torch.zeros(len(labels), len(data.classes), dtype=torch.float64)
+    chances[:, labels.unique()] = tk.on_main(accelerator, held_out_chances, features, labels, groups, options)
+    confidences, predictions = chances.max(1)
+    of_label = chances[torch.arange(len(labels)), labels]
+
+    # The suspects, the likeliest first
+    names = names_of(sets[0]) + names_of(sets[1])
+    order = of_label.argsort(stable=True).tolist()
+    rows = [
+        [
+            names[at],
+            data.classes[labels[at]],
+            f"{of_label[at]:.4f}",
+            data.classes[predictions[at]],
+            f"{confidences[at]:.4f}",
+        ]
+        for at in order
+    ]
+    write_csv(folder / "suspects.csv", ["file", "label", "label_probability", "predicted", "confidence"], rows)
+    captions = [[f"labelled {row[1]}", f"{float(row[4]):.0%} {row[3]}"] for row in rows[:SHOWN]]
+    plot_suspects(sets, order[:SHOWN], captions, folder / "suspects.png")
+
+    pooled = replace(sets[0], rows=np.arange(len(labels)), groups=groups, leaked=None)
+    results = tk.accuracy_scores(predictions == labels, torch.arange(len(labels)), pooled)
+    results |= {"classes": class_figures(labels, predictions, data.classes)} | (sets[0].bad | sets[1].bad).counts()
+    tk.finish_job(accelerator, options, folder, results, **fingerprints)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""An accuracy with its 95% interval, which respects groups, and without the evaluation images that have leaked."""
+
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+from torch import Tensor
+
+from trainkit.data.sets import ImageSet
+
+ANSWERS = "answers"  # among the scores. It goes into a file of its own, from which compare_runs.py pairs two runs
+
+
+def interval(correct: np.ndarray, groups: np.ndarray | None = None, weights: np.ndarray | None = None) -> list[float]:
+    """Wilson's, for the number of independent examples that would give a mean of the same variance."""
+    weights = np.ones(len(correct)) if weights is None else weights
+    weights = weights / weights.sum()
+    members = np.arange(len(correct)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    mean = float(np.average(correct, weights=weights))
+    variance = np.square(np.bincount(members, weights * (correct - mean))).sum()
+    is_grouped = members.max() + 1 < len(members)
+    if is_grouped:
+        variance *= 1 + 1 / max(1, members.max())  # few groups understate it
+    count = 1 / np.square(np.bincount(members, weights)).sum()  # as if each group's images were all alike
+    if 0 < mean < 1 and variance > 1e-12:
+        count = min(mean * (1 - mean) / variance, 1 / np.square(weights).sum())
+
+    width = (stdtrit(max(1, members.max()), 0.975) if is_grouped else ndtri(0.975)) ** 2 / count
+    centre = (mean + width / 2) / (1 + width)
+    half = math.sqrt(width * (mean * (1 - mean) + width / 4)) / (1 + width)
+    return [max(0.0, float(centre - half)), min(1.0, float(centre + half))]
+
+
+def groups_of(images: ImageSet, positions: Tensor) -> np.ndarray | None:
+    return None if images.groups is None else images.groups[images.rows[positions.cpu().numpy()]]
+
+
+def accuracy_scores(correct: Tensor, positions: Tensor, images: ImageSet) -> dict[str, Any]:
+    """For `log_evaluation` or `finish_job`. `positions` are the batches' `indices`, gathered as `correct` is."""
+    right = correct.cpu().numpy().astype(bool)
+    rows = images.rows[positions.cpu().numpy()]
+    groups = groups_of(images, positions)
+    scores: dict[str, Any] = {"accuracy": float(right.mean()), "accuracy_interval": interval(right, groups)}
+    if images.leaked is not None and groups is not None and (leaked := images.leaked[rows]).any():
+        scores["copies"] = int(leaked.sum())
+        if not leaked.all():
+            scores["accuracy_without_copies"] = float(right[~leaked].mean())
+            scores["accuracy_without_copies_interval"] = interval(right[~leaked], groups[~leaked])
+    scores[ANSWERS] = {
+        "images": hashlib.sha256(rows.tobytes()).hexdigest()[:16],
+        "correct": "".join(np.where(right, "1", "0")),
+        "groups": None if groups is None else groups.tolist(),
+    }
+    return scores | {"examples": len(right)}
