@@ -74,6 +74,7 @@ def measure(sharded: bool) -> tuple[float, list[dict[str, int]]]:
 
 def rows() -> Iterator[str]:
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that a freed tensor leaves the process at once
+    os.environ["OMP_NUM_THREADS"] = "1"  # as a launcher gives
     ddp_seconds, ddp = measure(sharded=False)
     our_seconds, ours = measure(sharded=True)
 
