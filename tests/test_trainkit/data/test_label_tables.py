@@ -65,6 +65,8 @@ CATS = "a,cat\nb,dog\nc,cat\n"
         ("a b c", {"t.csv": "id,cat,dog\na,1,0\nb,0,1\nc,1,0\n"}, {}, [{0: "cat", 1: "dog", 2: "cat"}], ""),
         ("a b", {"t.csv": "path,label\n/kaggle/x/a.png,cat\nC:\\x\\b.png,dog\n"}, {}, [{0: "cat", 1: "dog"}], ""),
         ("a b", {"metadata.jsonl": '{"file_name": "a.png", "labels": {"x": 1}}'}, {}, [{0: None, 1: None}], "records"),
+        ("a b c", {"train.txt": "a.png, 0, 0\nb.png, 1, 0\nc.png, 1, 0\n"}, {}, [{0: "0", 1: "1", 2: "1"}], ""),
+        ("a b", {"train.txt": "a.png 0 1\nb.png 1 0\n"}, {}, [{0: None, 1: None}], "--label-column"),
         # Made-up labels, and tables that are about something else.
         (
             "train/a train/b test/c",

@@ -252,12 +252,14 @@ def _labels(header: list[str], body: list[list[str]], free: list[int], reading: 
     if place is None and reading.label_column:
         return _Labels(nothing, doubt=f"--label-column {reading.label_column} is not among {some(header, 12)}")
 
+    has_header = header[0] != "1"  # without one, a box's numbers may follow the label
     guessed = place is None
     if place is None:
         free = [each for each in free if header[each] and not header[each].startswith("Unnamed:")]  # pandas' index
         if not free:
             return _Labels(nothing)
-        if len(free) > 1 and all(row[each].lower() in ("0", "1", "false", "true") for row in body for each in free):
+        is_binary = all(row[each].lower() in ("0", "1", "false", "true") for row in body for each in free)
+        if len(free) > 1 and is_binary and has_header:
             lists = [[header[each] for each in free if row[each].lower() in ("1", "true")] for row in body]
             values = [labels[0] if len(labels) == 1 else as_class(labels) for labels in lists]
             return _Labels(values, "that holds a 1", guessed=True)
@@ -266,8 +268,8 @@ def _labels(header: list[str], body: list[list[str]], free: list[int], reading: 
     if header[place] == "PredictionString":  # Kaggle's ImageNet: a class, then its boxes
         values = [value.partition(" ")[0] for value in values]
 
-    has_header = header[0] != "1"  # without one, a box's numbers may follow the label
-    if guessed and ((has_header and len(free) > 1) or len(set(values)) > max(2, 0.8 * len(values))):
+    are_flags = guessed and is_binary and sum(len({row[each] for row in body}) > 1 for each in free) > 1
+    if guessed and (are_flags or (has_header and len(free) > 1) or len(set(values)) > max(2, 0.8 * len(values))):
         columns = some([header[each] for each in free], 12)
         return _Labels(nothing, doubt=f"none of its columns ({columns}) is clearly the label")
     if any(value.startswith(("[", "{")) and labels_in(value) == [value] for value in set(values)):
