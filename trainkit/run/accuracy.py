@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainkit.data.sets import ImageSet
 
-ANSWERS = "answers"  # among the scores. It goes into a file of its own, from which compare_runs.py pairs two runs
+ANSWERS = "paired_answers"  # among the scores. It goes into answers.json, from which compare_runs.py pairs two runs
 
 
 def interval(correct: np.ndarray, groups: np.ndarray | None = None, weights: np.ndarray | None = None) -> list[float]:

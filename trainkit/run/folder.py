@@ -281,7 +281,7 @@ def finish_job(
         settings["fingerprints"] = {"code": script_digest(), **fingerprints}
         whole = {**results, "num_processes": accelerator.num_processes}
         if ANSWERS in whole:
-            write_json(folder / f"{ANSWERS}.json", whole.pop(ANSWERS))
+            write_json(folder / "answers.json", whole.pop(ANSWERS))
         whole["settings"] = json.loads(json.dumps(settings, default=str))
         write_json(folder / name, whole, keep=name == "results.json")
     say(f"results: {headline(results)}")

@@ -73,7 +73,7 @@ def log_evaluation(run: Run, scores: Mapping[str, Any], prefix: str = "val_") ->
             stop_diverged(run, f"the evaluation's {name}")
     run.progress.scores = dict(scores)
     run.progress.scored_step = run.progress.step
-    curves = [name for name in scores if name not in ("examples", "copies", ANSWERS) and not name.endswith("_interval")]
+    curves = [name for name in scores if name not in ("examples", ANSWERS) and not _is_interval(name, scores)]
     run.row |= {prefix + name: scores[name] for name in curves}
 
 
@@ -108,6 +108,10 @@ def write_row(run: Run, values: Mapping[str, float]) -> dict[str, Any]:
     return row
 
 
+def _is_interval(name: str, scores: Mapping[str, Any]) -> bool:
+    return name.endswith("_interval") and isinstance(scores.get(name), list) and len(scores[name]) == 2
+
+
 def headline(figures: Mapping[str, Any]) -> str:
     """The numbers to print. A name with a slash is a detail, unless what follows is a split."""
     numbers = {name: value for name, value in figures.items() if isinstance(value, int | float)}
@@ -115,7 +119,8 @@ def headline(figures: Mapping[str, Any]) -> str:
     words = []
     for name, value in shown.items():
         words.append(f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}")
-        if bounds := figures.get(f"{name}_interval"):
+        if _is_interval(f"{name}_interval", figures):
+            bounds = figures[f"{name}_interval"]
             words[-1] += f" (95%: {bounds[0]:.3g} to {bounds[1]:.3g})"
     return "  ".join(words)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from trainkit.data.sources.label_kinds import labels_in
 from trainkit.data.sources.labelling import FOLDERS, Labelled
 from trainkit.data.sources.labels import SPREADSHEETS, TABLES, Finder, Table, may_hold_labels, read_table, warn_of_twins
-from trainkit.data.sources.listing import NONE, Reading, normal, some
+from trainkit.data.sources.listing import NONE, Reading, some
 from trainkit.data.sources.scan import Stretch, Tree, count
 from trainkit.data.sources.splits import (
     EVALUATION,
@@ -21,11 +21,11 @@ from trainkit.data.sources.splits import (
     split_word,
     words_of,
 )
+from trainkit.data.sources.unheeded import doubt_about, is_named_for_split, mentions_images, unheeded
 from trainkit.errors import UserError
 
 LABEL_WORDS = {"label", "labels", "annotations", "solution", "metadata", "classes", "truth"}
 MANY_TEXTS = 10
-SCANNED = 2**20  # bytes of a text in which images' names are looked for
 
 
 def label_tables(tree: Tree, reading: Reading) -> list[Path]:
@@ -45,24 +45,7 @@ def label_tables(tree: Tree, reading: Reading) -> list[Path]:
 
 
 def is_named_for_labels(file: Path) -> bool:
-    return _is_named_for_split(file) or bool(LABEL_WORDS & set(words_of(file.stem)))
-
-
-def _mentions_images(file: Path, finder: Finder) -> bool:
-    """By name, and not by a bare number, which could count anything."""
-    with file.open("rb") as stream:
-        text = stream.read(SCANNED).decode(errors="replace")
-    words = {*re.findall(r"""[^\s,;|"'<>=]+""", text), *map(str.strip, re.split(r"""[\n\t,;|"'<>=]""", text))}
-    words |= set(re.findall(r"(?m)^.*?\.\w+\b", text))  # a path with spaces
-    return sum(bool(finder.find(normal(word))) for word in words if not word.isdigit()) > 1
-
-
-def _doubt(file: Path, reason: str, reading: Reading) -> None:
-    if reading.label_column != NONE:
-        reading.doubts.append(
-            f"{file} speaks of the images, and is not used: {reason}. To ignore it, give --label-table another, or "
-            "none. For a table of file,label,split,group, run python -m trainkit.data PATH --write-table FILE"
-        )
+    return is_named_for_split(file) or bool(LABEL_WORDS & set(words_of(file.stem)))
 
 
 def by_tables(
@@ -110,9 +93,9 @@ def by_tables(
 
     for table in tables:
         is_named = table.path.stem.lower() in _named_splits(reading)
-        if not is_named and (reason := _unheeded(table, spans, len(train) < len(spans[0]))):
+        if not is_named and (reason := unheeded(table, spans, len(train) < len(spans[0]))):
             beside = [file.name for file in files if file != table.path]
-            _doubt(table.path, reason + (f" (beside it lie {some(beside)})" if beside else ""), reading)
+            doubt_about(table.path, reason + (f" (beside it lie {some(beside)})" if beside else ""), reading)
     if result[0].labels_from != FOLDERS:
         warn_of_twins(result[0].classes, reading)
     for table in read if len(result[0].classes) < 2 else []:
@@ -123,27 +106,8 @@ def by_tables(
     return result
 
 
-def _unheeded(table: Table, spans: list[range], is_divided: bool) -> str:
-    """What a table says, apart from its labels, that neither is used nor repeats the folders."""
-    splits = sorted({row.split for row in table.rows.values() if row.split})
-    if len(splits) > 1 and not is_divided and not all(map(split_word, splits)):
-        return f"its splits are called {some(splits)}, so name two with --train-split and --eval-split"
-    if table.grouped or (is_divided and (splits or _is_named_for_split(table.path))):
-        return ""
-    if table.doubt:
-        return f"{table.doubt}, so name the labels with --label-column"
-    says_no_more = table.column and not _is_named_for_split(table.path)
-    if not says_no_more and not all(len(table.rows.keys() & span) in (0, len(span)) for span in spans):
-        return "it lists some of them, so name it with --train-split or --eval-split"
-    return ""
-
-
 def _named_splits(reading: Reading) -> list[str | None]:
     return [name and Path(name).stem.lower() for name in (reading.train_split, reading.eval_split)]
-
-
-def _is_named_for_split(file: Path) -> bool:
-    return bool(split_word(file.stem)) or file.stem.lower() == "trainval"
 
 
 def _word_of(parts: Sequence[str]) -> str | None:
@@ -174,22 +138,22 @@ def _read(
         return [span for span, kind in zip(spans, kinds, strict=True) if kind == _kind(split)] or spans[:1]
 
     if file.suffix.lower() in SPREADSHEETS and not asked:
-        _doubt(file, "save it as CSV", reading)
+        doubt_about(file, "save it as CSV", reading)
         return None
     is_table = asked or file.suffix.lower() in TABLES or (is_named_for_labels(file) and file.stem.lower() != "classes")
     is_table |= file.stem.lower() in _named_splits(reading)
-    if not is_table and not _mentions_images(file, finder):
+    if not is_table and not mentions_images(file, finder):
         return None
     try:
         table = read_table(file, finder, allowed, reading)
     except UserError as error:
         if asked:
             raise
-        if file.suffix.lower() in TABLES or _mentions_images(file, finder):
-            _doubt(file, str(error), reading)
+        if file.suffix.lower() in TABLES or mentions_images(file, finder):
+            doubt_about(file, str(error), reading)
         return None
-    if not table.rows and not asked and _mentions_images(file, finder):
-        _doubt(file, "its rows cannot be matched to them", reading)
+    if not table.rows and not asked and mentions_images(file, finder):
+        doubt_about(file, "its rows cannot be matched to them", reading)
     if asked and not table.rows:
         rows = (
             f"it has {table.unmatched[0]!r}, and they are called {finder.paths[0]}"
@@ -200,7 +164,7 @@ def _read(
     if asked and table.doubt and not (table.grouped or any(row.split for row in table.rows.values())):
         raise UserError(f"{file}: {table.doubt}. Name the labels with --label-column")
     if table.rows and min(table.rows) not in spans[0] and not (asked or own_split or is_named_for_labels(file)):
-        _doubt(file, "it could hold predictions, and if not needs the word labels in its name", reading)
+        doubt_about(file, "it could hold predictions, and if not needs the word labels in its name", reading)
         return None
     return table
 
@@ -214,7 +178,7 @@ def _divide(tables: list[Table], span: range, reading: Reading) -> tuple[Sequenc
         stem = table.path.stem.lower()
         # A table such as eval_log.csv, with no labels and no twin for training, is no list of a split.
         is_plain = all(split_word(word) or word in (*LABEL_WORDS, "list") for word in re.findall(r"[a-z]+", stem))
-        is_a_list = _is_named_for_split(table.path) and (
+        is_a_list = is_named_for_split(table.path) and (
             has_training_table or is_plain or not (table.doubt or table.guessed)
         )
         name = table.path.stem if is_a_list or stem in (wanted_train, wanted_eval) else None
@@ -260,7 +224,9 @@ def _labels_of(
             folders, theirs = map(set, zip(*pairs, strict=True))
             swapped = any(label != folder and label in folders and not str(label).isdigit() for folder, label in pairs)
             if swapped or not len(pairs) == len(folders) == len(theirs):
-                _doubt(table.path, "the labels are the folders' names, and it has others for --label-table", reading)
+                doubt_about(
+                    table.path, "the labels are the folders' names, and it has others for --label-table", reading
+                )
         return from_folders, FOLDERS, None
     if not useful:
         return from_folders, FOLDERS if any(from_folders.values()) else "", None

@@ -9,6 +9,7 @@ import numpy as np
 
 from trainkit.data.sources.cells import read_cells
 from trainkit.data.sources.labelling import Labelled
+from trainkit.data.sources.labels import warn_of_twins
 from trainkit.data.sources.listing import NONE, Reading, Source, normal
 from trainkit.data.sources.scan import Files, Stretch, Tree, is_image, walk
 from trainkit.data.sources.splits import evaluation_names, is_training
@@ -63,6 +64,8 @@ def read_own_table(tree: Tree, path: Path, reading: Reading) -> tuple[Labelled, 
     if odd := [split for split in splits if split not in (*trains, UNUSED, *evaluation_names(splits), *evaluations)]:
         raise UserError(f"{path} has the split {odd[0]!r}: write train, val, test or {UNUSED}")
     has_labels = reading.label_column != NONE and any(label for label, _, _ in rows.values())
+
+    warn_of_twins(dict.fromkeys(label for label, _, _ in rows.values()), reading)
 
     def labelled(wanted: list) -> Labelled:
         chosen = [(label if has_labels else None, name) for name, (label, split, _) in rows.items() if split in wanted]
