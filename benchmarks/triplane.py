@@ -19,7 +19,8 @@ from models.triplane.direct import Planes
 from models.triplane.field import FieldDecoder, read_planes
 from models.triplane.render import draws, importance_samples, middles, render
 from trainkit import DataOptions, load_model
-from trainkit.tasks.triplane.rays import rays_of, read_capture
+from trainkit.tasks.triplane.capture import read_capture
+from trainkit.tasks.triplane.rays import rays_of
 
 
 def literally(planes: Tensor, decoder: FieldDecoder, rig: Rig, rays: tuple[Tensor, ...]) -> Tensor:

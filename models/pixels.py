@@ -37,12 +37,19 @@ def psnr(errors: Tensor) -> float:
     return -10 * math.log10(max(1e-10, errors.cpu().double().mean().item()))
 
 
-def ssim(images: Tensor, targets: Tensor) -> Tensor:
-    """(b, 3, y, x) uint8 -> each image's structural similarity, with the window of Wang et al. 2004."""
-    from skimage.metrics import structural_similarity  # slow to import
+def ssim(images: Tensor, targets: Tensor, mask: Tensor | None = None) -> Tensor:
+    """(b, 3, y, x) uint8 -> each image's structural similarity, with the window of Wang et al. 2004.
+
+    With a (y, x) mask it is the mean over the windows that lie wholly on true pixels, and NaN if there are none.
+    """
+    from scipy.ndimage import minimum_filter  # these two are slow to import
+    from skimage.metrics import structural_similarity
 
     window = min(11, (min(images.shape[2:]) - 1) | 1)  # odd, and no larger than the image
-    settings: dict[str, Any] = dict(win_size=window, gaussian_weights=True, use_sample_covariance=False)
+    settings: dict[str, Any] = dict(win_size=window, gaussian_weights=True, use_sample_covariance=False, full=True)
     pairs = zip(images.cpu().numpy(), targets.cpu().numpy(), strict=True)
-    values = [structural_similarity(*pair, data_range=255, channel_axis=0, **settings) for pair in pairs]
+    maps = (structural_similarity(*pair, data_range=255, channel_axis=0, **settings)[1] for pair in pairs)
+    kept = torch.ones(images.shape[2:], dtype=torch.bool) if mask is None else mask.cpu()
+    whole = minimum_filter(kept.numpy(), window, mode="constant")
+    values = [each[:, whole].mean() if whole.any() else math.nan for each in maps]
     return torch.tensor(values, dtype=torch.float32, device=images.device)

@@ -1,18 +1,19 @@
 #!/usr/bin/env python
-"""Fit three planes directly to posed views of one scene: a NeRF, instant-ngp or nerfstudio capture.
+"""Fit three planes directly to posed views of one scene: from pose_photos.py, COLMAP, NeRF, instant-ngp or nerfstudio.
 
     python scripts/fit_triplane.py --smoke
     python scripts/fit_triplane.py --data lego --fit-steps 1000
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/fit_triplane.py --data my_capture \\
         --fit-steps 10000 --image-size 800 --resolution 512 --samples 512 --batch-size 16384
 
-It prints where it takes the scene to be, and scores held-out views. render_triplane.py draws the result at any size,
-and makes a mesh. The same command resumes a stopped run, and docs/triplane.md has the figures.
+It prints where it takes the scene to be, and scores held-out views. render_triplane.py renders the result at any
+size, and makes a mesh. The same command resumes a stopped run, and docs/triplane.md has the results.
 """
 
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -25,10 +26,14 @@ from models.pixels import to_pixels
 from models.triplane.direct import Planes, PlanesConfig
 from trainkit import common, option
 from trainkit.tasks.posed import refuse_reading_flags
+from trainkit.tasks.triplane.capture import read_capture
+from trainkit.tasks.triplane.doubts import judge_fit
 from trainkit.tasks.triplane.health import avoid_old_mps
-from trainkit.tasks.triplane.rays import Rays, find_stage, rays_of, read_capture, warn_if_missing_the_box
+from trainkit.tasks.triplane.rays import Rays, find_stage, rays_of, warn_if_missing_the_box
+from trainkit.tasks.triplane.shots import save_fit
 from trainkit.tasks.triplane.showing import depth_pixels, draw_orbit, draw_views, scene_of, score_views
-from trainkit.tasks.triplane.transforms import View
+from trainkit.tasks.triplane.sparse import GUIDED_SHARE, GuidedRays, score_depths, sparse_depths
+from trainkit.tasks.triplane.views import View, view_reading
 
 DECODER_RATE = 0.2  # as a share of the planes'
 SKY_RATE = 0.2
@@ -38,9 +43,7 @@ CLEARING = 1e-3  # weight of the penalty on haze
 
 @dataclass
 class Options(tk.TrainOptions):
-    data: str = option(
-        "scene", "a folder with a transforms.json or a dataset.json, or the built-in scene", "--data_path"
-    )
+    data: str = option("scene", "a folder with a transforms.json, a COLMAP model or a dataset.json", "--data_path")
     image_size: int = option(256, "larger views are shrunk until their longer side is this", low=1, high=8192)
     batch_size: int = option(4096, "rays per optimiser step, over all processes", "--rays", low=1)
     max_steps: int | None = common("max_steps", 1000, "--fit-steps")
@@ -56,6 +59,17 @@ class Options(tk.TrainOptions):
     exact: bool = option(False, "skip nothing: compute the density and the colour of every sample")
     warmup_steps: int = option(64, "steps of few samples and no skipping, in which the rough shape is found", low=0)
     val_batch_size: int = option(8192, "rays per evaluation batch, over all processes", low=1, free=True)
+    # Unless they are set, these two are on for pose_photos.py's output and for a COLMAP model.
+    masks: bool | None = option(None, "leave the pixels that are black in a view's mask out of the loss and the scores")
+    sparse_points: bool | None = option(None, "use a COLMAP model's points for the box and for a depth loss")
+    depth_weight: float = option(0.02, "weight of that depth loss", above=0)
+    # For cameras that were written wrongly.
+    camera_axes: Literal["opengl", "opencv"] | None = option(None, "the poses' axes; by default those of the format")
+    world_to_camera: bool = option(False, "the poses are world-to-camera matrices, which are to be inverted")
+    field_of_view: float | None = option(
+        None, "degrees across the width, in place of the focal lengths", low=1, high=179
+    )
+    skip_views: list[str] = option([], "images to leave out, by name")
 
 
 SMOKE = dict(image_size=16, batch_size=512, max_steps=60, resolution=32, samples=32, warmup_steps=30)
@@ -96,8 +110,13 @@ def main() -> None:
     tk.start_job(accelerator, options)
 
     # The views, the model and the rays
-    capture = read_capture(options, options.image_size)
-    stage = find_stage(capture.fitted, options.centre, options.up, options.box_size, options.scene)
+    capture = read_capture(options, options.image_size, view_reading(asdict(options)))
+    options = tk.find_run(accelerator, options, data=capture.identity)
+    train_depths, val_depths = sparse_depths(capture.fitted, capture.held)
+    if train_depths is None and tk.was_typed(options, "depth_weight"):
+        raise tk.UserError("--depth-weight needs sparse points: give --sparse-points, or leave it out")
+    points = train_depths.points if train_depths else None
+    stage = find_stage(capture.fitted, options.centre, options.up, options.box_size, options.scene, points)
     config = PlanesConfig(**asdict(stage), resolution=options.resolution, samples=options.samples)
     # Weights mean something only on the stage where they were fitted.
     if resumed := tk.resumed_config(options, PlanesConfig):
@@ -107,9 +126,10 @@ def main() -> None:
         tk.say("note: --init-from brings its own box, --resolution and --samples")
     else:
         model = Planes(config)
-    train = rays_of(capture.fitted, model.config, accelerator.device)
+    pixels = rays_of(capture.fitted, model.config, accelerator.device, masked=True)
+    train = GuidedRays(pixels, train_depths.on(model.config, accelerator.device) if train_depths else None)
     val = rays_of(capture.held, model.config, accelerator.device)
-    warn_if_missing_the_box(train)
+    warn_if_missing_the_box(pixels)
     val_loader = tk.eval_loader(accelerator, val, options.val_batch_size)
     total_steps, steps_per_epoch = tk.run_length(options, len(train))
 
@@ -124,6 +144,7 @@ def main() -> None:
     # The run folder, and any checkpoint in it
     run = tk.start_run(accelerator, options, model, total_steps, steps_per_epoch, capture.identity)
     run.unit = "rays"
+    run.save_model = partial(save_fit, capture.fitted, val_depths)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
     tk.compress_gradients(run, net)
     tk.resume(run, net)
@@ -140,25 +161,33 @@ def main() -> None:
         if skip and micro_batches and since_warm_up % SEARCH_EVERY == 0:
             model.find_empty_space()
 
-        for rays in micro_batches:
+        for rays, guides in micro_batches:
             with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
                 shaded = net(rays.origins, rays.directions, rays.jitter, skip, samples)
                 loss = F.mse_loss(shaded.colour, rays.colours / 255)
-                accelerator.backward(loss + options.smoothness * shaded.roughness + CLEARING * shaded.haze)
+                penalty = options.smoothness * shaded.roughness + CLEARING * shaded.haze
+                if guides:
+                    depth_loss = model.depth_losses(*guides, skip, samples).sum() / (GUIDED_SHARE * len(rays.colours))
+                    penalty = penalty + options.depth_weight * depth_loss
+                    tk.record(run, depth_loss=depth_loss)
+                accelerator.backward(loss + penalty)
                 optimizer.step()
                 optimizer.zero_grad()
             tk.record(run, loss=loss)
 
         if tk.evaluation_due(run):
             rendered = render(accelerator, net, tk.stoppable(run, val_loader), capture.held, skip)
-            tk.log_evaluation(run, score_views(rendered))
+            scores = score_views(rendered, [view.mask for view in capture.held])
+            tk.log_evaluation(run, scores | score_depths(model, val_depths, skip))
             tk.keep_best(run, "psnr", higher_is_better=True)
             draw_views(rendered, run.folder / "pictures" / "render.png")
         tk.end_step(run, lr=lr)  # logs, saves and stops, each when it is due
 
+    # What the fit could not explain, and an orbit
+    verdict = tk.on_main(accelerator, judge_fit, model, pixels, capture.fitted, not options.exact, total_steps)
     if accelerator.is_main_process:
         draw_orbit(scene_of(model), min(96, options.image_size), run.folder / "pictures" / "orbit.gif")
-    tk.finish_run(run, missing_frames=capture.missing)
+    tk.finish_run(run, missing_frames=capture.missing, **verdict)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
 #!/usr/bin/env python
-"""Draw a fitted triplane scene as an upright orbit, and export it as a coloured mesh.
+"""Render a fitted triplane scene as an upright orbit, and export it as a mesh.
 
     python scripts/render_triplane.py --model runs/NAME --image-size 400
     python scripts/render_triplane.py --model runs/NAME --mesh glb
 
 It takes a fit of fit_triplane.py or of smoke_triplane.py. It writes orbit.gif, with colour beside depth, and with
---mesh mesh.ply or mesh.glb, in the coordinates of the cameras that were fitted.
+--mesh mesh.ply or mesh.glb, whose vertices are in the coordinates of the cameras that were fitted.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -18,9 +19,16 @@ from tqdm import tqdm
 
 import trainkit as tk
 from models.triplane.direct import Planes, PlanesConfig
+from models.triplane.fusion import TRUNCATION, surface_colours
 from models.triplane.model import Triplane
 from trainkit import option
-from trainkit.tasks.triplane.showing import orbit_pixels, save_gif, save_mesh, scene_of
+from trainkit.tasks.triplane.mesh_files import write_mesh
+from trainkit.tasks.triplane.meshes import density_surface, field_colours, fused_surface, measure_mesh, simplified
+from trainkit.tasks.triplane.shots import SavedCameras, orbit_cameras, read_cameras, shoot, with_photos
+from trainkit.tasks.triplane.showing import Scene, orbit_pixels, save_gif, scene_of
+
+FUSED = dict(surface="fused", faces=30_000, texture_size=2048)  # the defaults that come with a fused surface
+MESH_OPTIONS = ("surface", "faces", "texture_size", "data")
 
 
 @dataclass
@@ -31,9 +39,31 @@ class Options(tk.LaunchOptions):
     orbit: Literal["sway", "turn"] | None = option(None, "by default as far around as the cameras went")
     mesh: str | None = option(None, "also write a mesh: ply, or glb", alone="ply")
     mesh_resolution: int = option(192, "cells along the box's side", low=4, high=512)
+    surface: Literal["fused", "density"] | None = option(
+        None, "fuse rendered depth maps, or take a level of the density; by default fused after a depth loss"
+    )
+    faces: int | None = option(
+        None, f"simplify the mesh to this many; by default {FUSED['faces']} if it is fused", low=4
+    )
+    texture_size: int | None = option(
+        None, f"side of a .glb's texture; by default {FUSED['texture_size']} if it is fused", low=64, high=8192
+    )
+    data: str | None = option(None, "the fit's views, if they have moved; their photos colour a fused mesh")
 
 
 SMOKE = dict(image_size=32, frames=8, mesh_resolution=32)
+
+
+def read_options() -> Options:
+    options = tk.parse_options(Options, SMOKE)
+    if options.mesh not in (None, "ply", "glb"):
+        raise tk.UserError(f"--mesh takes ply or glb, not {options.mesh}; --output-dir says where it goes")
+    for name in MESH_OPTIONS:
+        if getattr(options, name) and not options.mesh:
+            raise tk.UserError(f"{tk.flag(name)} needs --mesh")
+    if options.texture_size and options.mesh != "glb":
+        raise tk.UserError("--texture-size needs --mesh glb, as a .ply has its colours on the vertices")
+    return options
 
 
 def load(options: Options) -> Planes | Triplane:
@@ -45,15 +75,36 @@ def load(options: Options) -> Planes | Triplane:
     return Planes(PlanesConfig(resolution=16, samples=16))
 
 
+def make_mesh(options: Options, scene: Scene, saved: SavedCameras | None, device: torch.device, path: Path) -> dict:
+    """Returns its metrics."""
+    if options.surface == "fused":
+        shots = shoot(scene, saved.cameras if saved else orbit_cameras(scene.stage), device)
+        tk.say(f"surface: fused from {len(shots)} depth maps, from {'the training cameras' if saved else 'an orbit'}")
+        if saved and options.model:
+            shots = with_photos(shots, scene.stage, options.model, options.data)
+        mesh = fused_surface(shots, options.mesh_resolution)
+        paint = partial(surface_colours, shots, TRUNCATION * 2 / options.mesh_resolution)
+    else:
+        tk.say("surface: a level of the density; --surface fused is often cleaner")
+        mesh = density_surface(scene, options.mesh_resolution, device)
+        paint = partial(field_colours, scene)
+    mesh = simplified(mesh, options.faces)
+    write_mesh(mesh, paint, scene.stage, device, path, options.texture_size)
+    return measure_mesh(mesh, saved.held_points if saved else None, scene.stage.distance)
+
+
 @torch.no_grad()
 def main() -> None:
     # Set-up, and the model
-    options = tk.parse_options(Options, SMOKE)
-    if options.mesh not in (None, "ply", "glb"):
-        raise tk.UserError(f"--mesh takes ply or glb, not {options.mesh}; --output-dir says where it goes")
+    options = read_options()
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
     model = load(options).to(accelerator.device)
+    saved = read_cameras(options.model)
+    is_fused = options.surface == "fused" if options.surface else bool(saved and saved.had_depth_loss)
+    if options.data and not (saved and is_fused):
+        raise tk.UserError("--data colours a surface that is fused from a fit's saved cameras, and this one is not")
+    options = tk.with_preset(options, FUSED) if is_fused else options
     scene = scene_of(model, None if options.orbit is None else options.orbit == "turn")
     mesh = [f"mesh.{options.mesh}"] if options.mesh else []
     fingerprint = tk.model_fingerprint(model)
@@ -75,7 +126,7 @@ def main() -> None:
     results = {"frames": options.frames}
     for name in mesh:
         path = Path(folder, name)
-        results |= tk.on_main(accelerator, save_mesh, scene, options.mesh_resolution, accelerator.device, path)
+        results |= tk.on_main(accelerator, make_mesh, options, scene, saved, accelerator.device, path)
     tk.finish_job(accelerator, options, folder, results, model=fingerprint)
 
 

@@ -38,6 +38,7 @@ MOVED |= {
 # Where a name that a module has lost is looked for, in turn. The last ones need `models`.
 HOMES = ["released", "allreduce.hook", "data.finding", "data.sets", "data.sources.folders", "launch.job", "run.folder"]
 HOMES += ["tasks.classification", "tasks.presets", "tasks.samples", "tasks.triplane.health", "tasks.triplane.showing"]
+HOMES += ["tasks.triplane.capture", "tasks.triplane.lenses", "tasks.triplane.meshes", "tasks.triplane.views"]
 
 
 class AliasImporter(MetaPathFinder, Loader):

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import TracebackType
@@ -34,6 +35,16 @@ def blame(subject: object, *kinds: type[Exception]) -> Iterator[None]:
         if is_device_fault(error):
             raise
         raise UserError(f"{subject}: {one_line(error)}") from error
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """A library that only some features need. If it is missing, the error names the extra that installs it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"this needs {error.name}, from the extra `{extra}`: run `pip install '.[{extra}]'` in accelerate-vision"
+        ) from error
 
 
 def one_line(error: BaseException) -> str:

@@ -28,6 +28,7 @@ LEAST_WEIGHT = 1e-3  # of a sample whose colour is computed
 FIRST_LOG_DENSITY = -2.0
 MAX_LOG_DENSITY = 10  # opaque within any sample, and its exp still fits fp16
 CLOSE = 0.7  # share of a camera's distance from the centre, within which a place is seldom solid
+WORST_DEPTH_ERROR = 0.5  # as a share of the depth; a ray that meets nothing pays this too
 CLOSE_WEIGHT = 30  # of what lies there, beside an object's fog
 
 
@@ -143,14 +144,18 @@ class Planes(nn.Module):
         places = torch.searchsorted(so_far, ranks, right=True).clamp(max=distances.shape[1] - 1)
         return [distances.gather(1, places), ranks < count, stride]
 
-    def forward(self, origins: Tensor, directions: Tensor, jitter: Tensor, skip: bool, samples: int = 0) -> Shaded:
-        """(r, 3) origins and unit directions, and (r, 2) numbers in [0, 1) that place the samples."""
+    def _points_at(self, origins: Tensor, directions: Tensor, distances: Tensor) -> Tensor:
+        return self.on_planes(torch.addcmul(origins[:, None], distances[..., None], directions[:, None]))
+
+    def _is_fixed(self, rays: Tensor) -> bool:
+        return rays.device.type != "cpu" if self.fixed_shapes is None else self.fixed_shapes
+
+    def march(
+        self, origins: Tensor, directions: Tensor, jitter: Tensor, skip: bool, samples: int = 0
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Three (r, n): the samples' distances, the share of the light that each stops, and which were computed."""
         samples = samples or self.config.samples
-        fixed = origins.device.type != "cpu" if self.fixed_shapes is None else self.fixed_shapes
-
-        def points_at(distances: Tensor) -> Tensor:
-            return self.on_planes(torch.addcmul(origins[:, None], distances[..., None], directions[:, None]))
-
+        points_at = partial(self._points_at, origins, directions)
         shares = (torch.arange(samples, device=origins.device) + jitter[:, :1]) / samples
         distances, length = sample_distances(self.config, origins, directions, shares)
         spacing = length / samples
@@ -161,9 +166,35 @@ class Planes(nn.Module):
             spacing = spacing * stride
 
         density = partial(self.density, self.density_planes())
-        thickness = where_wanted(density, wanted, points_at(distances), fixed_shapes=fixed)[..., 0] * spacing
+        densities = where_wanted(density, wanted, points_at(distances), fixed_shapes=self._is_fixed(origins))
+        thickness = densities[..., 0] * spacing
         before = F.pad(thickness[:, :-1].cumsum(1), (1, 0))
-        weights = -torch.expm1(-thickness) * (-before).exp()
+        return distances, -torch.expm1(-thickness) * (-before).exp(), wanted
+
+    def depth_losses(
+        self, origins: Tensor, directions: Tensor, jitter: Tensor, depths: Tensor, skip: bool, samples: int = 0
+    ) -> Tensor:
+        """(r,) for rays of known depth (after Deng et al. 2022, arXiv 2107.02791).
+
+        Every sample pays for its own error, so fog around the right depth costs as much as a wrong surface.
+        """
+        distances, weights, _ = self.march(origins, directions, jitter, skip, samples)
+        errors = (distances / depths[:, None] - 1).abs().clamp(max=WORST_DEPTH_ERROR)
+        return (weights * errors).sum(1) + WORST_DEPTH_ERROR * (1 - weights.sum(1))
+
+    def surface_depth(self, origins: Tensor, directions: Tensor) -> Tensor:
+        """(r,): where each ray has lost half of its light, or inf. Unlike a mean, it is never between surfaces."""
+        jitter = torch.full_like(origins[:, :2], 0.5)
+        distances, weights, _ = self.march(origins, directions, jitter, True, 2 * self.config.samples)
+        lost = weights.cumsum(1)
+        place = (lost < 0.5).sum(1, keepdim=True).clamp(max=lost.shape[1] - 1)
+        near = ((torch.arange(lost.shape[1], device=lost.device) - place).abs() <= 2) * weights
+        return torch.where(lost[:, -1] >= 0.5, (near * distances).sum(1) / near.sum(1), math.inf)
+
+    def forward(self, origins: Tensor, directions: Tensor, jitter: Tensor, skip: bool, samples: int = 0) -> Shaded:
+        """(r, 3) origins and unit directions, and (r, 2) numbers in [0, 1) that place the samples."""
+        samples = samples or self.config.samples
+        distances, weights, wanted = self.march(origins, directions, jitter, skip, samples)
         opacity = weights.sum(1, keepdim=True)
         depth = (weights.detach() * distances).sum(1) / opacity[:, 0].detach().clamp(min=1e-9)
         if self.config.surroundings:  # a speck before one camera would explain its pixels, and hide from the others
@@ -177,7 +208,8 @@ class Planes(nn.Module):
             distances = distances.gather(1, places)
             wanted = weights > LEAST_WEIGHT
             weights = weights * wanted
-        points = points_at(distances)
+        points = self._points_at(origins, directions, distances)
+        fixed = self._is_fixed(origins)
         colour = partial(self.colour, self.colour_planes())
         colours = where_wanted(colour, wanted, points, directions[:, None].expand_as(points), fixed_shapes=fixed)
         # The samples that are left out take on the mean colour of the others, and with no others the sky's.

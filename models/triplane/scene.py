@@ -22,6 +22,7 @@ SPHERES = [
 ]
 LIGHT = (0.48, 0.64, 0.6)  # a unit vector
 SUPERSAMPLING = 3
+TABLE_HEIGHT = -0.19  # where the largest sphere rests
 
 
 def scene_cameras(rig: Rig, count: int, all_around: bool, generator: torch.Generator) -> Tensor:
@@ -63,3 +64,19 @@ def render_scene(cameras: Tensor, rig: Rig, side: int) -> Tensor:
     origins, directions = camera_rays(cameras, side)
     colours = render(field, rig, origins, directions, *draws(rig, origins, random=False), chunk=2048).features
     return to_pixels(rearrange(colours, "b (y x) c -> b c y x", x=side))
+
+
+def trace_table(camera: Tensor, side: int) -> Tensor:
+    """(25,) -> (side, side, 3) uint8: the spheres over a table, all mottled, so that features can be matched."""
+    spheres = camera.new_tensor(SPHERES)
+    origins, directions = (each[0] for each in camera_rays(camera[None], side))
+    offsets = spheres[:, :3] - origins[0]
+    closest = directions @ offsets.T
+    to_spheres = closest - (spheres[:, 3] ** 2 - offsets.square().sum(1) + closest**2).sqrt()  # NaN on a miss
+    to_table = (TABLE_HEIGHT - origins[:, 1:2]) / directions[:, 1:2].clamp(max=-1e-3)
+    distances, hit = torch.cat([to_spheres.nan_to_num(math.inf), to_table], 1).min(1)
+    points = origins + distances[:, None] * directions
+    noise = torch.rand(1, 1, 96, 96, 96, generator=torch.Generator().manual_seed(0))
+    mottle = F.grid_sample(noise, points[None, None, None], padding_mode="reflection", align_corners=False)
+    colours = F.pad(spheres[:, 4:], (0, 0, 0, 1), value=0.8)[hit] * (1.6 * mottle.view(-1, 1))
+    return to_pixels(2 * colours - 1).view(side, side, 3)

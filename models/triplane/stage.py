@@ -5,6 +5,7 @@ A pose is a 3x4 camera-to-world matrix with OpenCV's axes: x right, y down, z fo
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -43,6 +44,9 @@ class Stage:
 
     def from_world(self, points: Tensor) -> Tensor:
         return (points.double() - torch.tensor(self.centre, dtype=torch.float64)) @ self.axes().T * (2 / self.size)
+
+    def pose_from_world(self, pose: Tensor) -> Tensor:
+        return torch.cat([self.axes() @ pose[:, :3], self.from_world(pose[:, 3])[:, None]], 1)
 
     def to_world(self, points: Tensor) -> Tensor:
         return points.double() * (self.size / 2) @ self.axes() + torch.tensor(self.centre, dtype=torch.float64)
@@ -117,17 +121,26 @@ def camera_ring(stage: Stage, origins: Tensor) -> dict[str, float]:
     )
 
 
-def orbit_rays(stage: Stage, phase: float, side: int) -> tuple[Tensor, Tensor]:
-    """The (side x side, 3) rays of a level camera, `phase` of the way through a loop."""
+def orbit_camera(stage: Stage, phase: float, side: int) -> tuple[Tensor, "Lens"]:
+    """The pose and the lens of a level camera, `phase` of the way through a loop."""
     turn = 2 * math.pi * phase
     azimuth = stage.azimuth + (turn if stage.sway >= math.pi else stage.sway * math.sin(turn))
     flat = math.cos(stage.elevation)
     forward = -torch.tensor([flat * math.cos(azimuth), flat * math.sin(azimuth), math.sin(stage.elevation)])
     right = torch.tensor([-math.sin(azimuth), math.cos(azimuth), 0])
     focal = side / 2 / stage.view
-    local = lens_directions(Lens(side, side, focal, focal, side / 2, side / 2)).float()
-    directions = local @ torch.stack([right, torch.linalg.cross(forward, right), forward])
-    return (-stage.distance * forward).expand_as(directions), directions
+    pose = torch.stack([right, torch.linalg.cross(forward, right), forward, -stage.distance * forward], 1)
+    return pose, Lens(side, side, focal, focal, side / 2, side / 2)
+
+
+def orbit_rays(stage: Stage, phase: float, side: int) -> tuple[Tensor, Tensor]:
+    return pixel_rays(*orbit_camera(stage, phase, side))
+
+
+def pixel_rays(pose: Tensor, lens: "Lens") -> tuple[Tensor, Tensor]:
+    """Origins and directions (height x width, 3)."""
+    directions = lens_directions(lens).to(pose) @ pose[:, :3].T
+    return pose[:, 3].expand_as(directions), directions
 
 
 class Lens(NamedTuple):
@@ -144,25 +157,58 @@ class Lens(NamedTuple):
     fisheye: bool = False  # then what is distorted is the angle from the axis, and not its tangent
     skew: float = 0.0
 
+    def resized(self, width: int, height: int) -> "Lens":
+        across = width / self.width
+        down = height / self.height
+        horizontal = dict(width=width, fx=across * self.fx, cx=across * self.cx, skew=across * self.skew)
+        return self._replace(**horizontal, height=height, fy=down * self.fy, cy=down * self.cy)  # type: ignore[arg-type]
+
+
+def _distorted(lens: Lens, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Where the lens puts x and y, and how steeply that changes at most."""
+    p1, p2 = lens.tangential
+    square = x * x + y * y
+    terms = [(2 * power + 1, k * square**power) for power, k in enumerate(lens.radial, 1) if k]
+    gain = 1 + sum(term for _, term in terms)
+    slope = 1 + sum(factor * term for factor, term in terms)
+    seen_x = x * gain + 2 * p1 * x * y + p2 * (square + 2 * x * x)
+    seen_y = y * gain + 2 * p2 * x * y + p1 * (square + 2 * y * y)
+    return seen_x, seen_y, torch.maximum(torch.as_tensor(gain), torch.as_tensor(slope))
+
+
+def project(lens: Lens, points: Tensor) -> tuple[Tensor, Tensor]:
+    """(p, 3) in the camera's axes -> their (p, 2) columns and rows, and whether they are in the image."""
+    x, y, z = points.T
+    radius = x.hypot(y).clamp(min=1e-12)
+    scale = radius.atan2(z) / radius if lens.fisheye else 1 / z
+    x, y, _ = _distorted(lens, scale * x, scale * y)
+    columns = lens.fx * x + lens.skew * y + lens.cx
+    rows = lens.fy * y + lens.cy
+    # Far outside the view, a polynomial may fold points back into it.
+    is_ahead = z >= (_widest_cosine(lens) - 0.02) * radius.hypot(z)
+    in_view = is_ahead & (columns >= 0) & (columns < lens.width) & (rows >= 0) & (rows < lens.height)
+    return torch.stack([columns, rows], 1), in_view
+
+
+@lru_cache(maxsize=256)
+def _widest_cosine(lens: Lens) -> float:
+    return lens_directions(lens.resized(min(lens.width, 64), min(lens.height, 64)))[:, 2].min().item()
+
 
 def lens_directions(lens: Lens) -> Tensor:
     """(height x width, 3) unit vectors in the camera's axes. Raises ValueError if the distortion cannot be undone."""
     rows, columns = torch.cartesian_prod(torch.arange(lens.height), torch.arange(lens.width)).double().T + 0.5
     seen_y = (rows - lens.cy) / lens.fy
     seen_x = (columns - lens.cx - lens.skew * seen_y) / lens.fx
-    p1, p2 = lens.tangential
     x, y = seen_x, seen_y
     for _ in range(100):
-        square = x * x + y * y
-        gain = 1 + sum(k * square**power for power, k in enumerate(lens.radial, 1))
-        slope = 1 + sum((2 * power + 1) * k * square**power for power, k in enumerate(lens.radial, 1))
-        miss_x = x * gain + 2 * p1 * x * y + p2 * (square + 2 * x * x) - seen_x
-        miss_y = y * gain + 2 * p2 * x * y + p1 * (square + 2 * y * y) - seen_y
+        miss_x, miss_y, steepest = _distorted(lens, x, y)
+        miss_x = miss_x - seen_x
+        miss_y = miss_y - seen_y
         miss = miss_x.hypot(miss_y).max()
         if miss < 1e-9:
             break
-        steepest = torch.maximum(torch.as_tensor(gain), torch.as_tensor(slope))  # so that no step overshoots
-        x = x - miss_x / steepest
+        x = x - miss_x / steepest  # so that no step overshoots
         y = y - miss_y / steepest
     if not miss * lens.fx < 0.5:
         raise ValueError("its distortion folds the image's corners over: check k1 to k4, and the camera's model")

@@ -17,7 +17,8 @@ from models.triplane.cameras import RIGS, frontal_camera
 from models.triplane.direct import Planes, PlanesConfig
 from models.triplane.scene import render_scene, trace_scene
 from models.triplane.stage import Stage, orbit_rays
-from trainkit.tasks.triplane.rays import find_stage, rays_of, read_capture
+from trainkit.tasks.triplane.capture import read_capture
+from trainkit.tasks.triplane.rays import find_stage, rays_of
 
 SCRIPT = "fit_triplane.py"
 PLAIN = dict(w=24, h=16, fl_x=30, fl_y=30, cx=12, cy=8)

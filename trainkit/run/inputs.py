@@ -37,21 +37,30 @@ def _resuming(request: DataRequest, run: Path) -> DataRequest:
     return replace(request, manifest=run, identity=read_json(run / "run.json").get("data_identity", ""), resumes=True)
 
 
-def find_run(accelerator: Accelerator, options: Options, derived: Collection[str] = ()) -> Options:
+def find_run(accelerator: Accelerator, options: Options, derived: Collection[str] = (), data: str = "") -> Options:
     """The options, with `output_dir` at the run that they resume, even if its data has moved. Waits for all processes.
 
-    `derived` are options that follow from `--init-from`, and so are not known yet.
+    `derived` are options that follow from `--init-from`, and so are not known yet. `data` is the text that
+    `start_run` will get, in a script that reads its own data.
     """
     unknown = [name for name in derived if not was_typed(options, name)]
-    folder = on_main(accelerator, _find_run, options, unknown)
+    folder = on_main(accelerator, _find_run, options, unknown, data)
     return with_preset(options, {"output_dir": str(folder)}) if folder else options
 
 
-def _find_run(options: TrainOptions, unknown: Collection[str]) -> Path | None:
+def _find_run(options: TrainOptions, unknown: Collection[str], data: str) -> Path | None:
     folder = own_run(options, unknown)
     candidates = [] if folder else moved_runs(options, unknown)
     if not candidates:
         return folder
+    same = [other for other in candidates if read_json(other / "run.json").get("data_identity") == data]
+    folder = next(iter(same), None) if data else _on_the_same_images(options, candidates)
+    if folder:
+        say(f"note: {folder} is this experiment on the same data, so that run goes on")
+    return folder
+
+
+def _on_the_same_images(options: TrainOptions, candidates: list[Path]) -> Path | None:
     request = replace(data_request(options), reading=reading_of(options, "few-shot"))
     today = try_source(request)
     for other in candidates:
@@ -61,6 +70,5 @@ def _find_run(options: TrainOptions, unknown: Collection[str]) -> Path | None:
         if match and (
             match.exact or (has_moved and not match.has_more and match.is_mostly_same(request.max_bad_share))
         ):
-            say(f"note: {other} is this experiment on the same data, so that run goes on")
             return other
     return None

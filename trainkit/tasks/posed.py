@@ -28,6 +28,7 @@ SCENE_VIEWS = 100
 class PosedViews:
     images: Tensor  # (views, 3, side, side) uint8
     cameras: Tensor  # (views, 25)
+    names: tuple[str, ...] = ()
     streamed = False
 
     def __len__(self) -> int:
@@ -40,7 +41,11 @@ class PosedViews:
     def split(self, device: torch.device) -> tuple["PosedViews", "PosedViews"]:
         """Nine tenths to fit, and a tenth to hold out."""
         parts = hold_out(torch.zeros(len(self), dtype=torch.long))
-        fitted, held = (PosedViews(self.images[part].to(device), self.cameras[part].to(device)) for part in parts)
+        names = self.names or tuple(map(str, range(len(self))))
+        fitted, held = (
+            PosedViews(self.images[part].to(device), self.cameras[part].to(device), tuple(names[each] for each in part))
+            for part in parts
+        )
         return fitted, held
 
 
@@ -75,7 +80,8 @@ def read_views(name: str, side: int, max_gib: float, white: int | None = None, e
             images.append(read_square(image, Framing(side)))
         if unlisted := [file for file in _image_names(root) if file not in cameras]:
             raise UserError(f"{unlisted[0]} has no label in dataset.json: add its camera, or remove the image")
-    return PosedViews(torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2), torch.stack(list(cameras.values())))
+    pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+    return PosedViews(pixels, torch.stack(list(cameras.values())), tuple(cameras))
 
 
 def _image_names(root: Path | zipfile.Path) -> list[str]:

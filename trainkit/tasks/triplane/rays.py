@@ -1,95 +1,66 @@
-"""From posed views of any format to a stage, and to a set whose examples are rays."""
+"""From posed views to a stage, and to a dataset whose examples are rays."""
 
-import hashlib
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from models.triplane.cameras import RIGS
-from models.triplane.stage import Lens, Stage, box_span, camera_ring, find_centre, find_up, lens_directions
+from models.triplane.poses import find_strays
+from models.triplane.stage import Stage, box_span, camera_ring, find_centre, find_up, lens_directions
 from trainkit.data.batches import Noise
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.devices import to_device
-from trainkit.launch.options import DataOptions
-from trainkit.tasks.posed import PosedViews, read_views, scene_views
-from trainkit.tasks.triplane.transforms import View, read_transforms, training_list
+from trainkit.tasks.triplane.views import View
 
-SCENE_SIDE = 64  # of the built-in scene's views, at most
-BYTES_PER_RAY = 19
 PLAIN_WITHIN = 3  # levels of 255, by which a plain backdrop varies
 BUSY_SHARE = 0.25  # of the images' borders that an object may cover
-
-
-class Capture(NamedTuple):
-    fitted: list[View]
-    held: list[View]
-    missing: int  # frames that are listed, and have no image
-
-    @property
-    def identity(self) -> str:
-        hashed = hashlib.sha256()
-        for view in (*self.fitted, *self.held):
-            hashed.update(view.image.numpy().tobytes() + view.pose.numpy().tobytes() + repr(view.lens).encode())
-        return hashed.hexdigest()[:16]
-
-
-def read_capture(options: DataOptions, longest: int) -> Capture:
-    """`--data`: a transforms.json or its folder, a folder or zip with a dataset.json, or `scene`."""
-    if source := training_list(options.data):
-        capture = Capture(*read_transforms(source, longest, options.white_level))
-    else:
-        if options.data == "scene":
-            posed = scene_views(RIGS["shapenet"], min(longest, SCENE_SIDE), all_around=True)
-        elif not (path := Path(options.data).expanduser()).is_file() and not (path / "dataset.json").exists():
-            raise UserError(f"--data {options.data} should be a folder with a transforms.json, or with a dataset.json")
-        else:
-            posed = read_views(options.data, longest, options.max_device_gib, options.white_level, enlarge=False)
-        fitted, held = map(_as_views, posed.split(torch.device("cpu")))
-        capture = Capture(fitted, held, 0)
-    pixels = sum(view.lens.width * view.lens.height for view in (*capture.fitted, *capture.held))
-    if (gib := BYTES_PER_RAY * pixels / 2**30) > options.max_device_gib:
-        raise UserError(f"the rays take {gib:.1f} GiB: lower --image-size, or raise --max-device-gib")
-    lens = capture.fitted[0].lens
-    say(f"data: {len(capture.fitted)} views to fit and {len(capture.held)} to score, of {lens.width}x{lens.height}")
-    return capture
-
-
-def _as_views(posed: PosedViews) -> list[View]:
-    side = posed.images.shape[-1]
-    views = []
-    for image, camera in zip(posed.images, posed.cameras.double(), strict=True):
-        fx, skew, cx, _, fy, cy = (side * camera[16:22]).tolist()
-        lens = Lens(side, side, fx, fy, cx, cy, skew=skew)
-        views.append(View(image.permute(1, 2, 0).contiguous(), camera[:12].view(3, 4), lens))
-    return views
+POINTS_IN_BOX = 0.98  # the rest are often far away, or wrong
+BOX_MARGIN = 1.15
 
 
 def find_stage(
-    views: list[View], centre: list[float], up: list[float], size: float | None, kind: str | None = None
+    views: list[View],
+    centre: list[float],
+    up: list[float],
+    size: float | None,
+    kind: str | None = None,
+    points: Tensor | None = None,
 ) -> Stage:
-    """What is not given comes from the cameras. An object's box fills their view, and a place's reaches them."""
+    """What is not given comes from the cameras, without any strays, and from the (p, 3) sparse points.
+
+    An object's box fills the cameras' view. A place's reaches them, or holds the points if that is less.
+    """
+    strays = find_strays(torch.stack([view.pose for view in views]))
+    views = [view for view, is_stray in zip(views, strays, strict=True) if not is_stray]
     poses = torch.stack([view.pose for view in views])
     found, they_meet = find_centre(poses)
-    if not (centre or they_meet):
+    if points is not None and not they_meet:
+        found = points.median(0).values
+    elif not (centre or they_meet):
         say("warning: the cameras do not look at one place, so its depth is a guess: set --centre and --box-size")
     centre = centre or found.tolist()
+    middle = torch.tensor(centre, dtype=torch.float64)
     up = up or find_up(poses, torch.tensor([view.quarter_turns for view in views])).tolist()
-    distance: float = (poses[:, :, 3] - torch.tensor(centre, dtype=torch.float64)).norm(dim=1).median().item()
-    if not size and distance < 1e-6 * max(1, poses[:, :, 3].abs().max().item()):
+    distance: float = (poses[:, :, 3] - middle).norm(dim=1).median().item()
+    if not size and distance < 1e-12 * max(1e6, poses[:, :, 3].abs().max().item()):
         raise UserError("the cameras are all in one place, so they cannot tell where the scene is: check the poses")
-    lens = views[0].lens
-    narrow, wide = sorted([lens.width / lens.fx / 2, lens.height / lens.fy / 2])  # tangents of half the view
+    tangents = [sorted([view.lens.width / view.lens.fx / 2, view.lens.height / view.lens.fy / 2]) for view in views]
+    narrow, wide = torch.tensor(tangents, dtype=torch.float64).median(0).values.tolist()  # of half the view
 
     rims = torch.cat([edge for view in views for edge in (*view.image[[0, -1]], *view.image[:, [0, -1]].unbind(1))])
     backdrop = rims.median(0).values
     busy = (rims.int() - backdrop).abs().amax(1) > PLAIN_WITHIN
     kind = kind or ("place" if busy.float().mean() > BUSY_SHARE else "object")
     surroundings = kind == "place"
-    size = size or 2 * distance * (max(1.0, wide) if surroundings else wide)
+    half = distance * (max(1.0, wide) if surroundings else wide)
+    if points is not None and (surroundings or not they_meet):
+        reaches = ((points - middle) @ Stage(up=tuple(up)).axes().T).abs().amax(1)
+        reach = BOX_MARGIN * reaches.kthvalue(math.ceil(POINTS_IN_BOX * len(reaches))).values.item()
+        half = min(half, reach) if they_meet else reach
+    size = size or 2 * half
     stage = Stage(tuple(centre), tuple(up), size, surroundings, tuple((backdrop / 255).tolist()), view=narrow)
 
     def spelt(vector: list[float]) -> str:
@@ -108,7 +79,7 @@ class Rays(NamedTuple):
 
 @dataclass(frozen=True)
 class RaySet:
-    """Every pixel of some views, row by row."""
+    """The pixels of some views, row by row."""
 
     origins: Tensor  # (views, 3)
     views: Tensor  # (pixels,)
@@ -124,7 +95,8 @@ class RaySet:
         return Rays(self.origins[self.views[indices]], self.directions[indices], jitter, self.colours[indices])
 
 
-def rays_of(views: list[View], stage: Stage, device: torch.device) -> RaySet:
+def rays_of(views: list[View], stage: Stage, device: torch.device, masked: bool = False) -> RaySet:
+    """With `masked`, the pixels that masks hide are left out."""
     local = lru_cache(maxsize=1)(lens_directions)
     with blame("a camera cannot be used"):
         directions = torch.cat([(local(view.lens) @ (stage.axes() @ view.pose[:, :3]).T).float() for view in views])
@@ -132,6 +104,10 @@ def rays_of(views: list[View], stage: Stage, device: torch.device) -> RaySet:
     counts = torch.tensor([view.lens.width * view.lens.height for view in views])
     numbers = torch.arange(len(views), dtype=torch.int32).repeat_interleave(counts)
     colours = torch.cat([view.image.flatten(0, 1) for view in views])
+    if masked and any(view.mask is not None for view in views):
+        masks = [torch.ones(view.image.shape[:2]).bool() if view.mask is None else view.mask for view in views]
+        kept = torch.cat([mask.flatten() for mask in masks])
+        numbers, directions, colours = numbers[kept], directions[kept], colours[kept]
     return RaySet(*(each.to(device) for each in (origins, numbers, directions, colours)))
 
 

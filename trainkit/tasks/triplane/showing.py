@@ -1,8 +1,9 @@
-"""A fitted model of either kind beside its photos, as an orbit, and as a mesh."""
+"""A fitted model of either kind beside its photos, and as an orbit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,13 +17,12 @@ from models.pixels import psnr, ssim, to_pixels
 from models.triplane.cameras import camera_rays, frontal_camera, orbit_path
 from models.triplane.direct import Planes
 from models.triplane.model import Triplane
-from models.triplane.stage import orbit_rays
-from trainkit.errors import UserError
+from models.triplane.render import draws, render
+from models.triplane.stage import Stage, orbit_rays
 from trainkit.store.files import replacing
 from trainkit.store.pictures import plot_captioned
 
 RAYS_AT_ONCE = 8192
-POINTS_AT_ONCE = 2**18
 VIEWS_SHOWN = 4
 ORBIT_FRAMES = 24
 
@@ -41,6 +41,8 @@ class Scene(NamedTuple):
     density: Callable[[Tensor], Tensor]  # (points, 3) -> (points,), or anything that rises with it
     colour: Callable[[Tensor, Tensor], Tensor]  # of points, seen along directions
     to_world: Callable[[Tensor], Tensor]
+    stage: Stage
+    cast: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # rays -> their colours, and where they end, or inf
 
 
 @torch.no_grad()
@@ -69,7 +71,11 @@ def _of_planes(model: Planes, full_turn: bool | None) -> Scene:
     def colour(points: Tensor, directions: Tensor) -> Tensor:
         return model.colour(colours, model.on_planes(points), directions)
 
-    return Scene(picture, log_density, colour, stage.to_world)
+    def cast(origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        shaded = model(origins, directions, torch.full_like(origins[:, :2], 0.5), skip=True)
+        return shaded.colour, model.surface_depth(origins, directions)
+
+    return Scene(picture, log_density, colour, stage.to_world, stage, cast)
 
 
 def _of_vit(model: Triplane, full_turn: bool | None) -> Scene:
@@ -77,9 +83,13 @@ def _of_vit(model: Triplane, full_turn: bool | None) -> Scene:
     condition = frontal_camera(config).to(model.tokens.device)
     field = model.field(model.planes(model.tokens, condition), 3)
     half = config.box_warp / 2
+    full_turn = config.white_back if full_turn is None else full_turn  # shapenet's is white
+    ring = dict(distance=config.radius / half, elevation=0, azimuth=-math.pi / 2, sway=math.pi if full_turn else 0.35)
+    stage = Stage(up=(0, 1, 0), size=config.box_warp, view=0.5 / config.focal, **ring)  # type: ignore[arg-type]
+    axes = stage.axes().float().to(condition.device)
 
     def picture(frame: int, frames: int, side: int) -> Picture:
-        path = orbit_path(config, frames, config.white_back if full_turn is None else full_turn)  # shapenet's is white
+        path = orbit_path(config, frames, full_turn)
         camera = path[frame : frame + 1].to(condition.device)
         model.config = replace(config, image_size=side + side % 2 if config.super_resolution else side)
         views = model(model.tokens, camera, condition)
@@ -87,13 +97,20 @@ def _of_vit(model: Triplane, full_turn: bool | None) -> Scene:
         maps = (views.image / 2 + 0.5, views.depth, views.opacity)
         colour, depth, opacity = (F.interpolate(each, side)[0].flatten(1).T for each in maps)
         origins, directions = (each[0] for each in camera_rays(camera, side))
-        return Picture(colour, depth[:, 0], opacity[:, 0], (origins + depth * directions) / half)
+        return Picture(colour, depth[:, 0], opacity[:, 0], (origins + depth * directions) @ axes.T / half)
+
+    def cast(origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        rays = half * origins[None] @ axes, directions[None] @ axes
+        seen = render(field, config, *rays, *draws(config, rays[0], random=False))
+        return seen.features[0] / 2 + 0.5, torch.where(seen.opacity[0] > 0.5, seen.depth[0] / half, math.inf)
 
     return Scene(
         picture,
-        density=lambda points: field(half * points[None])[0][0],
-        colour=lambda points, _: field(half * points[None])[1][0],
-        to_world=lambda points: half * points,
+        density=lambda points: field(half * points[None] @ axes)[0][0],
+        colour=lambda points, _: field(half * points[None] @ axes)[1][0],
+        to_world=stage.to_world,
+        stage=stage,
+        cast=cast,
     )
 
 
@@ -118,55 +135,22 @@ def draw_orbit(scene: Scene, side: int, path: Path) -> None:
     save_gif(orbit_pixels(colour, depth, opacity, side), path)
 
 
-def score_views(rendered: list[Tensor]) -> dict[str, float]:
+def score_views(rendered: list[Tensor], masks: Sequence[Tensor | None] = ()) -> dict[str, float]:
     """Each view is (3, 3, height, width) uint8: its photo, its render and its depth. PSNR is of their mean error."""
-    errors = torch.stack([F.mse_loss(ours / 255, photo / 255) for photo, ours, _ in rendered])
-    similarities = torch.cat([ssim(ours[None], photo[None]) for photo, ours, _ in rendered])
-    return {"psnr": psnr(errors), "ssim": similarities.mean().item(), "examples": len(rendered)}
+    errors, similarities = [], []
+    for (photo, ours, _), mask in zip_longest(rendered, masks):
+        kept = ... if mask is None else mask
+        errors.append(F.mse_loss(ours[:, kept] / 255, photo[:, kept] / 255))
+        similarities.append(ssim(ours[None], photo[None], mask))
+    scores = {"psnr": psnr(torch.stack(errors)), "ssim": torch.cat(similarities).nanmean().item()}
+    # Masks may leave no whole window for SSIM.
+    return {name: value for name, value in scores.items() if not math.isnan(value)} | {"examples": len(rendered)}
 
 
 def draw_views(rendered: list[Tensor], path: Path) -> None:
     alike = [triple for triple in rendered if triple.shape == rendered[0].shape]
     shown = alike[:: math.ceil(len(alike) / VIEWS_SHOWN)]
     plot_captioned(torch.cat(shown), [["photo"], ["render"], ["depth"]] * len(shown), path, columns=6)
-
-
-@torch.no_grad()
-def save_mesh(scene: Scene, resolution: int, device: torch.device, path: Path) -> dict[str, int]:
-    """A surface of the density at which rays typically end, without hollows and specks. Returns its counts."""
-    from scipy import ndimage  # these three are slow to import
-    from skimage.measure import marching_cubes
-    from trimesh import Trimesh
-
-    pictures = [scene.picture(frame, 8, 48) for frame in range(8)]
-    ends = torch.cat([picture.points[picture.opacity > 0.8] for picture in pictures])
-    if not len(ends):
-        raise UserError("the model shows nothing solid to make a mesh of: fit it for longer")
-    level = scene.density(ends).median().item()
-
-    ticks = ((2 * torch.arange(resolution) + 1) / resolution - 1).to(device)
-    slabs = (torch.cartesian_prod(some, ticks, ticks) for some in ticks.split(max(1, POINTS_AT_ONCE // resolution**2)))
-    heights = torch.cat([scene.density(points).cpu() for points in slabs]).view(3 * [resolution]).numpy() - level
-    heights = np.pad(heights, 1, constant_values=-1)  # so that what the box cuts is closed
-    parts, _ = ndimage.label(ndimage.binary_fill_holes(heights > 0))
-    sizes = np.bincount(parts.ravel())
-    sizes[0] = 0
-    if not sizes.any():
-        raise UserError(f"no surface shows at --mesh-resolution {resolution}: raise it")
-    solid = (sizes > 0.01 * sizes.max())[parts]
-    corners, faces, normals, _ = marching_cubes(np.where(solid, 1, -1) * np.abs(heights).clip(1e-6), 0)
-
-    points = torch.from_numpy(corners.copy()).float().to(device) * (2 / resolution) - (1 / resolution + 1)
-    inward = -torch.from_numpy(normals.copy()).float().to(device)
-    chunks = zip(points.split(POINTS_AT_ONCE), inward.split(POINTS_AT_ONCE), strict=True)
-    colours = to_pixels(2 * torch.cat([scene.colour(*chunk) for chunk in chunks]) - 1).cpu()
-    if path.suffix == ".glb":  # glTF's vertex colours are linear, and not sRGB
-        shares = colours / 255
-        colours = to_pixels(2 * torch.where(shares < 0.04045, shares / 12.92, ((shares + 0.055) / 1.055) ** 2.4) - 1)
-    mesh = Trimesh(scene.to_world(points.cpu()).numpy(), faces[:, ::-1], vertex_colors=colours.numpy(), process=False)
-    with replacing(path) as draft:
-        mesh.export(draft)
-    return {"vertices": len(corners), "faces": len(faces)}
 
 
 def save_gif(frames: Tensor, path: Path) -> None:

@@ -1,41 +1,23 @@
 """transforms.json, as NeRF, instant-ngp and nerfstudio write it."""
 
 import json
-import math
 import os
-from contextlib import suppress
+from collections import Counter, defaultdict
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from PIL import ExifTags, Image
-from torch import Tensor
 
-from models.triplane.stage import Lens
-from trainkit.data.images import EXTENSIONS, BadImage, open_image
+from trainkit.data.images import EXTENSIONS
 from trainkit.data.sets import hold_out
+from trainkit.data.sources.scan import is_image, walk
 from trainkit.errors import UserError, blame, say
+from trainkit.tasks.triplane.colmap import find_model, with_sightings
+from trainkit.tasks.triplane.views import BAD_JSON, Frame, View, ViewReading, open_views
 
-PERSPECTIVE = ("OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "RADIAL", "SIMPLE_RADIAL")
-LENS_NUMBERS = {"w", "h", "fl_x", "fl_y", "cx", "cy", "k1", "k2", "k3", "k4", "p1", "p2"}
-LENS_NUMBERS |= {"camera_angle_x", "camera_angle_y", "x_fov", "y_fov"}
-QUARTER_TURNS = {8: 1, 3: 2, 6: 3}  # by EXIF's orientation
 MAX_BYTES = 2**28
-BAD_JSON = (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
-
-
-class View(NamedTuple):
-    image: Tensor  # (height, width, 3) uint8
-    pose: Tensor  # (3, 4) in float64, with OpenCV's axes
-    lens: Lens
-    quarter_turns: int = 0  # to the left, that would make the image upright
-
-
-class Frame(NamedTuple):
-    file: Path  # which need not exist
-    settings: dict[str, Any]  # its own, over those at the top of its list
-    source: Path
+OUR_MARK = "posed_by"  # the key by which pose_photos.py signs its file
+AS_LISTED = ViewReading()
 
 
 def training_list(name: str) -> Path | None:
@@ -46,62 +28,80 @@ def training_list(name: str) -> Path | None:
     return next(filter(os.path.isfile, (path / "transforms_train.json", path / "transforms.json")), None)
 
 
-def read_transforms(source: Path, longest: int, white: int | None) -> tuple[list[View], list[View], int]:
+def read_transforms(
+    source: Path, longest: int, white: int | None, reading: ViewReading = AS_LISTED
+) -> tuple[list[View], list[View], int]:
     """The views to fit, those to hold out, and how many frames have no image. No side is over `longest`."""
-    fitted, held, origin = _split(source)
+    fitted, held, origin = _split(source, look_elsewhere=not reading.as_released)
     say(f"training split: {len(fitted)} frames of {source}")
     say(f"evaluation split: {len(held)} frames, {origin}")
-    if any("mask_path" in frame.settings for frame in fitted):
-        say("warning: the frames' masks are not used, so what they hide is fitted too")
-    faults: list[BadImage] = []
-    parts: list[list[View]] = [[], []]
-    for frames, views in zip((fitted, held), parts, strict=True):
-        for frame in frames:
-            try:
-                # The poses were found on the pixels as they are stored, whatever EXIF says of their orientation.
-                views.append(_view(frame, open_image(frame.file, white, upright=False), longest))
-            except BadImage as error:
-                faults.append(error)
-    if faults:
-        say(f"warning: {len(faults)} listed frames are missing or unreadable, and left out, such as {faults[0].name}")
-    if len(parts[0]) < 2 or not parts[1]:
-        raise UserError(f"{source} leaves {len(parts[0])} views to fit and {len(parts[1])} to score: it needs 2 and 1")
-    return parts[0], parts[1], len(faults)
+    frames = [*fitted, *held]
+    is_ours = any(OUR_MARK in frame.settings for frame in frames)
+    if not (is_ours if reading.masks is None else reading.masks):
+        if reading.masks is None and any(frame.mask for frame in frames):
+            say("warning: the frames' masks are not used, so what they hide is fitted too: give --masks, or --masks no")
+        frames = [frame._replace(mask=None) for frame in frames]
+
+    model = find_model(source.parent)
+    if is_ours if reading.sparse_points is None else reading.sparse_points:
+        if model is None:
+            raise UserError(
+                f"{source} has no COLMAP model beside it, in colmap/sparse/0, to say which photo shows which sparse "
+                "point: put it there, or give --sparse-points no"
+            )
+        frames = with_sightings(frames, model)
+    elif model and reading.sparse_points is None:
+        say(f"note: --sparse-points would use the points of {model}, which make the geometry far better")
+    return open_views(frames[: len(fitted)], frames[len(fitted) :], longest, white, reading)
 
 
-def _split(source: Path) -> tuple[list[Frame], list[Frame], str]:
-    frames = _read_frames(source)
-    top = frames[0].settings
+def split_frames(frames: list[Frame]) -> tuple[list[Frame], list[Frame]]:
+    """Those to fit, and a tenth of those that have an image."""
+    present = [frame for frame in frames if frame.file.exists()]
+    if len(present) < 3:
+        file, _, source, *_ = frames[0]
+        raise UserError(f"{source} lists {len(frames)} frames, and {len(present)} are found; the first is {file}")
+    held = [present[index] for index in hold_out(torch.zeros(len(present), dtype=torch.long))[1]]
+    files = {frame.file for frame in held}
+    return [frame for frame in frames if frame.file not in files], held
+
+
+def _split(source: Path, look_elsewhere: bool) -> tuple[list[Frame], list[Frame], str]:
+    listed = _read_frames(source)
+    others = {split: source.with_name(f"transforms_{split}.json") for split in ("test", "val")}
+
+    def located(frames: list[Frame]) -> list[Frame]:
+        """Sorted by file, so that their order does not matter."""
+        files = [file for frame in (*listed, *frames) for file in (frame.file, frame.mask) if file]
+        moved = _found_by_name(files, source.parent) if look_elsewhere else {}
+        frames = [frame._replace(file=moved.get(frame.file, frame.file)) for frame in frames]
+        frames = [frame._replace(mask=frame.mask and moved.get(frame.mask, frame.mask)) for frame in frames]
+        return sorted(frames, key=lambda frame: frame.file)
 
     def named(key: str) -> list[Frame]:
         with blame(f"{source}: {key}", *BAD_JSON):
-            files = {_find(source, name) for name in top.get(key, ())}
-        return [frame for frame in frames if frame.file in files]
+            files = {_find(source, name) for name in listed[0].settings.get(key, ())}
+        return [frame for frame in listed if frame.file in files]
 
-    fitted = named("train_filenames") or frames
-    for split in ("test", "val"):
-        other = source.with_name(f"transforms_{split}.json")
+    training = named("train_filenames") or listed
+    fitted = located(training)
+    if moved := len({frame.file for frame in fitted} - {frame.file for frame in training}):
+        say(f"note: {moved} frames are listed in a folder that does not exist, and were found by name")
+    for split, other in others.items():
         held = named(f"{split}_filenames")
         origin = f"from its {split}_filenames"
         if not held and other.is_file() and other != source:
             held = _read_frames(other)
             origin = f"of {other}"
+        held = located(held) if held else []
         if files := {frame.file for frame in held if frame.file.exists()}:
             return [frame for frame in fitted if frame.file not in files], held, origin
         if held:
             say(f"warning: none of the {len(held)} frames {origin} has an image, so other views are scored")
-    present = [frame for frame in fitted if frame.file.exists()]
-    if len(present) < 3:
-        raise UserError(
-            f"{source} lists {len(fitted)} frames, and {len(present)} are found; the first is {fitted[0].file}"
-        )
-    held = [present[index] for index in hold_out(torch.zeros(len(present), dtype=torch.long))[1]]
-    files = {frame.file for frame in held}
-    return [frame for frame in fitted if frame.file not in files], held, "a tenth, held out"
+    return *split_frames(fitted), "a tenth, held out"
 
 
 def _read_frames(source: Path) -> list[Frame]:
-    """Sorted by file, so that their order does not matter."""
     with blame(f"cannot read {source}", OSError, ValueError, RecursionError):
         if source.stat().st_size > MAX_BYTES:
             raise ValueError("it is over 256 MiB")
@@ -115,8 +115,9 @@ def _read_frames(source: Path) -> list[Frame]:
             shared = dict(content)
             if own.keys() & {"fl_x", "camera_angle_x", "x_fov"}:  # then no focal length from the top may win over it
                 shared = {key: value for key, value in shared.items() if not key.startswith(("fl_", "camera_angle"))}
-            frames.append(Frame(_find(source, own["file_path"]), shared | own, source))
-    return sorted(frames, key=lambda frame: frame.file)
+            mask = _find(source, str(own["mask_path"])) if own.get("mask_path") else None
+            frames.append(Frame(_find(source, own["file_path"]), shared | own, source, mask))
+    return frames
 
 
 def _find(source: Path, name: str) -> Path:
@@ -126,69 +127,31 @@ def _find(source: Path, name: str) -> Path:
     return Path(next(filter(os.path.isfile, (path + ending for ending in endings)), path))
 
 
-def _view(frame: Frame, image: Image.Image, longest: int) -> View:
-    shrink = min(1, longest / max(image.size))
-    width, height = (max(1, round(shrink * length)) for length in image.size)
-    with blame(f"{frame.source}: the camera of {frame.file.name}", *BAD_JSON):
-        lens = _lens(frame.settings, image.size, width, height)
-        pose = _pose(frame.settings.get("transform_matrix"))
-    turns = 0
-    with suppress(Exception):  # damaged EXIF does not spoil the image
-        turns = QUARTER_TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1), 0)
-    return View(torch.from_numpy(np.array(image.resize((width, height), Image.Resampling.BOX))), pose, lens, turns)
+def _found_by_name(listed: list[Path], root: Path) -> dict[Path, Path]:
+    """For each path whose folder does not exist: the image below `root` whose path ends most like it.
+
+    There is none if two images do equally well, or if another listed path has as good a claim to that image. A path
+    whose folder exists is never moved, as people delete blurred frames on purpose.
+    """
+    lost = {path for path in listed if not os.path.isdir(path.parent)}
+    by_name = defaultdict(list)
+    for file in filter(is_image, walk(root) if lost else ()):
+        by_name[file.name].append(file)
+        by_name[file.stem].append(file)
+
+    def likeness(path: Path, file: Path) -> int:
+        folders = zip(path.absolute().parents, file.absolute().parents, strict=False)
+        return len(list(takewhile(lambda pair: pair[0].name == pair[1].name, folders)))
+
+    claims: dict[Path, Counter[Path]] = defaultdict(Counter)
+    for path in lost:
+        if file := _clear_winner(Counter({file: likeness(path, file) for file in by_name[path.name]})):
+            claims[file][path] = likeness(path, file)
+    taken = {os.path.abspath(path) for path in listed}
+    free = [file for file in claims if os.path.abspath(file) not in taken]
+    return {path: file for file in free if (path := _clear_winner(claims[file]))}
 
 
-def _pose(matrix: Any) -> Tensor:
-    if np.shape(matrix) not in ((4, 4), (3, 4)):
-        raise ValueError("its transform_matrix should be 4 rows of 4 numbers")
-    pose = torch.tensor(matrix, dtype=torch.float64)
-    if len(pose) == 4 and pose[3, :3].abs().max() > 1e-6:
-        raise ValueError("the last row of its transform_matrix should be 0 0 0 1; it may be transposed")
-    # These files have OpenGL's axes, with y up and z backward. Blender's may carry a scale.
-    rotation = pose[:3, :3] / pose[:3, :3].norm(dim=0) * torch.tensor([1, -1, -1])
-    is_rotation = torch.allclose(rotation.T @ rotation, torch.eye(3).double(), atol=1e-2) and rotation.det() > 0
-    if not (is_rotation and pose.isfinite().all()):
-        raise ValueError("its transform_matrix is not a rotation and a position")
-    return torch.cat([rotation, pose[:3, 3:]], 1)
-
-
-def _lens(settings: dict[str, Any], stored: tuple[int, int], width: int, height: int) -> Lens:
-    """For the image of size `stored`, resized to width x height. It may be a smaller copy of the one described."""
-    for name in sorted(LENS_NUMBERS & settings.keys()):
-        if not isinstance(settings[name], int | float) or not math.isfinite(settings[name]):
-            raise ValueError(f"its {name} should be a number, and is {settings[name]!r:.40}")
-    full_width = float(settings.get("w", stored[0]))
-    full_height = float(settings.get("h", stored[1]))
-    if abs(full_height * stored[0] / full_width - stored[1]) > 1 + 0.01 * stored[1]:
-        raise ValueError(f"it is for {full_width:g}x{full_height:g} pixels, and the image has {stored[0]}x{stored[1]}")
-
-    def focal(axis: str, length: float) -> float | None:
-        if f"fl_{axis}" in settings:
-            return float(settings[f"fl_{axis}"])
-        angle = settings.get(f"camera_angle_{axis}")
-        if f"{axis}_fov" in settings:
-            angle = math.radians(settings[f"{axis}_fov"])
-        if angle is not None and not 0 < angle < math.pi:
-            raise ValueError(f"camera_angle_{axis} is {angle}, and should be in radians")
-        return None if angle is None else length / 2 / math.tan(angle / 2)
-
-    fx = focal("x", full_width) or focal("y", full_height)
-    fy = focal("y", full_height) or fx
-    if not (fx and fy and 0 < fx < math.inf and 0 < fy < math.inf):
-        raise ValueError("it needs a focal length: fl_x in pixels, or camera_angle_x in radians")
-    model = settings.get("camera_model", "OPENCV")
-    if model not in (*PERSPECTIVE, "OPENCV_FISHEYE"):
-        raise ValueError(f"its camera_model is {model}, and only OPENCV and OPENCV_FISHEYE are read")
-    across = width / full_width
-    down = height / full_height
-    return Lens(
-        width=width,
-        height=height,
-        fx=across * fx,
-        fy=down * fy,
-        cx=across * settings.get("cx", full_width / 2),
-        cy=down * settings.get("cy", full_height / 2),
-        radial=tuple(float(settings.get(name, 0)) for name in ("k1", "k2", "k3", "k4")),
-        tangential=tuple(float(settings.get(name, 0)) for name in ("p1", "p2")),
-        fisheye=model == "OPENCV_FISHEYE" or bool(settings.get("is_fisheye")),
-    )
+def _clear_winner(scores: Counter[Path]) -> Path | None:
+    best = scores.most_common(2)
+    return best[0][0] if len(best) == 1 or (best and best[0][1] > best[1][1]) else None

@@ -1,0 +1,156 @@
+#!/usr/bin/env python
+"""Find the cameras of photos or a video of one scene, on a CPU, with COLMAP (Schonberger and Frahm 2016).
+
+    python scripts/pose_photos.py --smoke
+    python scripts/pose_photos.py --data my_photos --output-dir runs/posed
+    python scripts/pose_photos.py --data walk_around.mp4 --frames 60 --output-dir runs/posed
+
+It writes the images, nerfstudio's transforms.json, COLMAP's model and its sparse points, which fit_triplane.py and
+other tools read, and cameras.png. Walk around something that stands still and has texture, with a photo every 10 to
+20 degrees. It needs the extra `capture`.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from accelerate import Accelerator
+
+import trainkit as tk
+from trainkit import option
+from trainkit.tasks.triplane.photos import (
+    Photo,
+    find_inputs,
+    inputs_fingerprint,
+    is_video,
+    read_photos,
+    read_video,
+    traced_photos,
+    write_photos,
+)
+from trainkit.tasks.triplane.reconstruction import OUTPUTS, draw_cameras, load_colmap, publish_outputs, write_model
+
+FEWEST_PHOTOS = 4
+FEWEST_FEATURES = 100  # in a typical photo; COLMAP wants as many matches to begin with
+EXHAUSTIVE_UP_TO = 40  # photos; the number of pairs grows with its square
+HOW_TO_SHOOT = "walk around a still, textured scene in even light, and take a sharp photo every 10 to 20 degrees"
+
+
+@dataclass
+class Options(tk.LaunchOptions):
+    data: str | None = option(None, "a folder of photos, or a video")
+    masks: str | None = option(None, "a folder of masks, named as the photos; by default masks/ among them")
+    frames: int = option(40, "how many to take from a video", low=FEWEST_PHOTOS, high=2000)
+    image_size: int = option(1280, "larger photos are shrunk until their longer side is this", low=64, high=8192)
+    features: int = option(8192, "about the most that are matched in each photo", low=FEWEST_FEATURES, high=32768)
+    camera_model: Literal["SIMPLE_RADIAL", "OPENCV", "OPENCV_FISHEYE"] = option("SIMPLE_RADIAL", "COLMAP's lens model")
+    matching: Literal["exhaustive", "sequential"] | None = option(
+        None, f"all pairs, or neighbours by name; by default all pairs of up to {EXHAUSTIVE_UP_TO} photos"
+    )
+
+
+SMOKE = dict(frames=8, image_size=256, features=500)
+
+
+def photos_of(options: Options, files: list[Path]) -> Iterator[Photo]:
+    if not options.data:
+        return traced_photos(options.frames, options.image_size)
+    root = Path(options.data).expanduser()
+    masks = Path(options.masks).expanduser() if options.masks else None
+    if is_video(files):
+        if masks:
+            raise tk.UserError("--masks are matched to photos by name, and a video has none: leave it out")
+        return read_video(files[0], options.frames)
+    if tk.was_typed(options, "frames"):
+        raise tk.UserError("--frames is for a video, and all the photos of a folder are used: leave it out")
+    return read_photos(files, root, masks or (root / "masks" if (root / "masks").is_dir() else None))
+
+
+def reconstruct(options: Options, work: Path, cameras: list[list[str]], in_order: bool) -> Any:
+    """COLMAP's largest model of the images in `work`. Each list of names shares one camera."""
+    pycolmap = load_colmap(options.seed)
+    database = work / "database.db"
+    count = sum(map(len, cameras))
+
+    tk.say(f"finding features in {count} photos, from {len(cameras)} cameras or orientations")
+    reader = pycolmap.ImageReaderOptions(camera_model=options.camera_model)
+    if (work / "masks").exists():
+        reader.mask_path = work / "masks"
+    extraction = pycolmap.FeatureExtractionOptions(sift={"max_num_features": options.features})
+    for names in cameras:
+        pycolmap.extract_features(database, work / "images", names, pycolmap.CameraMode.SINGLE, reader, extraction)
+    with pycolmap.Database.open(database) as opened:
+        features = np.median([opened.num_keypoints_for_image(image.image_id) for image in opened.read_all_images()])
+    if features < FEWEST_FEATURES:
+        raise tk.UserError(f"the photos have too little texture, with {features:.0f} features each: {HOW_TO_SHOOT}")
+
+    matching = options.matching or ("sequential" if in_order or count > EXHAUSTIVE_UP_TO else "exhaustive")
+    tk.say(f"matching about {features:,.0f} features a photo: --matching {matching}")
+    if matching == "exhaustive":
+        pycolmap.match_exhaustive(database)
+    else:
+        pycolmap.match_sequential(database)
+
+    tk.say("placing the cameras")
+    mapping = pycolmap.IncrementalPipelineOptions(random_seed=options.seed % 2**31, min_model_size=FEWEST_PHOTOS)
+    models = pycolmap.incremental_mapping(database, work / "images", work / "models", mapping).values()
+    model = max(models, key=lambda each: each.num_reg_images(), default=None)
+    if model is None or model.num_reg_images() < FEWEST_PHOTOS:
+        raise tk.UserError(f"the photos do not overlap enough, or were all taken from one spot: {HOW_TO_SHOOT}")
+    return model
+
+
+def pose(options: Options, files: list[Path], folder: Path) -> dict[str, Any]:
+    """Writes into `folder` only once all has gone well."""
+    with tempfile.TemporaryDirectory(prefix=".posing-", dir=folder) as scratch:
+        work = Path(scratch)
+        originals, cameras = write_photos(photos_of(options, files), options.image_size, work)
+        if len(originals) < FEWEST_PHOTOS:
+            raise tk.UserError(f"{len(originals)} photos are too few, and 15 or more do well: {HOW_TO_SHOOT}")
+        if options.masks and not (work / "masks").exists():
+            raise tk.UserError(f"--masks {options.masks} has none for these photos: name the mask of a.jpg a.png")
+        model = reconstruct(options, work, cameras, in_order=is_video(files))
+        placed = write_model(model, originals, work)
+        draw_cameras(model, work / "cameras.png")
+        publish_outputs(work, folder)
+
+    unplaced = [original for name, original in originals.items() if name not in placed]
+    tk.say(f"placed {len(placed)} of {len(originals)} photos; {folder / 'cameras.png'} shows where")
+    if unplaced:
+        tk.say(f"warning: these share too little with the rest, and are left out: {', '.join(unplaced)}")
+    if len(unplaced) > len(placed):
+        tk.say(f"warning: most of the photos are left out. Try --matching exhaustive, or shoot again: {HOW_TO_SHOOT}")
+    return {
+        "photos": len(originals),
+        "placed": len(placed),
+        "unplaced": unplaced,
+        "points": model.num_points3D(),
+        "reprojection_error": model.compute_mean_reprojection_error(),  # in pixels
+    }
+
+
+def main() -> None:
+    options = tk.parse_options(Options, SMOKE)
+    if not (options.data or options.smoke):
+        raise tk.UserError("give --data: a folder of photos, or a video")
+    load_colmap(options.seed)  # so that its absence is told at once
+    accelerator = Accelerator(**tk.accelerator_settings(options) | {"cpu": True})
+    tk.start_job(accelerator, options)
+
+    options = tk.with_preset(options, {"output_dir": str(tk.output_folder(accelerator, options))})
+    files = find_inputs(Path(options.data).expanduser(), Path(str(options.output_dir))) if options.data else []
+    fingerprint = inputs_fingerprint(files, options.data, options.masks)
+    folder = tk.claim_output(accelerator, options, (*OUTPUTS, "results.json"), fingerprint)
+    if tk.on_main(accelerator, (folder / "results.json").exists):
+        # COLMAP's threads make each run differ a little, and a fit that has begun needs the same cameras.
+        tk.say(f"{folder} already holds the cameras of these photos")
+        return
+    results = tk.on_main(accelerator, pose, options, files, folder)
+    tk.finish_job(accelerator, options, folder, results, data=fingerprint)
+
+
+if __name__ == "__main__":
+    main()

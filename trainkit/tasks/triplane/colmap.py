@@ -1,0 +1,97 @@
+"""A COLMAP model as frames, and the sparse points that each of its images shows."""
+
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from models.triplane.poses import flipped, inverted
+from trainkit.errors import UserError, blame, import_extra, say
+from trainkit.tasks.triplane.views import Frame, Sightings, mask_in
+
+MODEL_FOLDERS = (".", "sparse/0", "sparse", "colmap/sparse/0", "0")
+IMAGE_FOLDERS = ("images", "images_2", "images_4", "images_8", "input", ".")
+PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
+FISHEYES = ("SIMPLE_FISHEYE", "FISHEYE", "SIMPLE_RADIAL_FISHEYE", "RADIAL_FISHEYE", "OPENCV_FISHEYE")
+RENAMED = {"f": ("fl_x", "fl_y"), "fx": ("fl_x",), "fy": ("fl_y",), "k": ("k1",)}
+
+
+def find_model(folder: Path) -> Path | None:
+    files = (folder / name / f"cameras.{ending}" for name in MODEL_FOLDERS for ending in ("bin", "txt"))
+    return next((file.parent for file in files if os.path.isfile(file)), None)
+
+
+def posed_images(model: Path) -> list[Any]:
+    """pycolmap's images, by name. Each keeps its model alive."""
+    pycolmap = import_extra("pycolmap", "capture")
+    with blame(f"cannot read the COLMAP model {model}", ValueError, RuntimeError, IndexError, MemoryError):
+        images = pycolmap.Reconstruction(model).images.values()
+    return sorted((image for image in images if image.has_pose), key=lambda image: image.name)
+
+
+def lens_settings(camera: Any) -> dict[str, Any]:
+    """Of a pycolmap camera, as in a transforms.json."""
+    model = camera.model.name
+    values = dict(zip(camera.params_info.split(", "), camera.params.tolist(), strict=True))
+    is_rational = model == "FULL_OPENCV" and any(values[name] for name in ("k4", "k5", "k6"))
+    if model not in (*PINHOLES, *FISHEYES) or is_rational:
+        raise UserError(
+            f"COLMAP's camera model {model} is not read: run `colmap image_undistorter`, and give its output"
+        )
+    settings = {
+        "camera_model": "OPENCV" if model in PINHOLES else "OPENCV_FISHEYE",
+        "w": camera.width,
+        "h": camera.height,
+    }
+    return settings | {key: value for name, value in values.items() for key in RENAMED.get(name, (name,))}
+
+
+def transform_matrix(image: Any) -> list[list[float]]:
+    """Of a pycolmap image: camera-to-world, with OpenGL's axes."""
+    pose = flipped(inverted(torch.from_numpy(np.array(image.cam_from_world().matrix()))))
+    return [*pose.tolist(), [0.0, 0.0, 0.0, 1.0]]
+
+
+def _sightings(image: Any) -> Sightings:
+    seen = image.get_observation_points2D()
+    flat = image.camera.cam_from_img(np.array([point.xy for point in seen]).reshape(-1, 2))
+    directions = F.normalize(F.pad(torch.from_numpy(flat), (0, 1), value=1), dim=1)
+    is_finite = directions.isfinite().all(1)
+    return Sightings(torch.tensor([point.point3D_id for point in seen]).long()[is_finite], directions[is_finite])
+
+
+def read_colmap(model: Path) -> list[Frame]:
+    """The images, and any masks, are looked for beside the model and in the three folders above it."""
+    images = posed_images(model)
+    homes = [model.resolve(), *model.resolve().parents][:4]
+    folders = [home / name for home in homes for name in IMAGE_FOLDERS]
+    folder = next((each for each in folders if any(os.path.isfile(each / image.name) for image in images)), None)
+    if folder is None:
+        raise UserError(f"none of the {len(images)} images of {model} is found: put them in images/, beside sparse/")
+    if model.name == "0" and model.with_name("1").is_dir():
+        say(f"warning: {model.parent} holds several models, and the first is read: --data can name another")
+    frames = []
+    for image in images:
+        settings = lens_settings(image.camera) | {"transform_matrix": transform_matrix(image)}
+        mask = mask_in(folder / "masks", image.name) or mask_in(folder.parent / "masks", image.name)
+        frames.append(Frame(folder / image.name, settings, model, mask, _sightings(image)))
+    return frames
+
+
+def with_sightings(frames: list[Frame], model: Path) -> list[Frame]:
+    """Frames are matched to the model's images by name. Its poses are not read, so its coordinates do not matter."""
+    by_stem = defaultdict(list)
+    for image in posed_images(model):
+        by_stem[Path(image.name).stem].append(image)
+
+    def sightings_of(file: Path) -> Sightings | None:
+        images = by_stem[file.stem]
+        if len(images) > 1:
+            images = [image for image in images if file.as_posix().endswith(f"/{image.name}")]
+        return _sightings(images[0]) if len(images) == 1 else None
+
+    return [frame._replace(sightings=sightings_of(frame.file)) for frame in frames]
