@@ -42,7 +42,8 @@ TASKS = [
     [Job("train_meta", "acc/test"), Job("meta_train_score", "acc/train", ("--output-dir", "train_meta"))],
     [
         Job("smoke_triplane", "checks"),
-        Job("fit_triplane", "psnr"),
+        Job("pose_photos", "placed"),
+        Job("fit_triplane", "psnr", ("--data", "pose_photos")),
         Job("render_triplane", "frames", ("--model", "fit_triplane")),
     ],
     [Job("finetune_classifier", "accuracy"), Job("cross_validate", "accuracy")],

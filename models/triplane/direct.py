@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.triplane.field import read_planes
+from models.triplane.lookup import plane_products
 from models.triplane.stage import Stage, contract, sample_distances
 
 __all__ = ["Planes", "PlanesConfig", "Shaded"]
@@ -60,9 +60,10 @@ class Pyramid(nn.Module):
     def forward(self) -> Tensor:
         """(3, c, side, side)."""
         planes, *finer = self.levels
+        planes = planes.contiguous(memory_format=torch.channels_last)  # as a lookup wants them
         for level in finer:
-            planes = level + F.interpolate(planes, level.shape[-1], mode="bilinear")
-        return planes.contiguous(memory_format=torch.channels_last)  # as a lookup wants them
+            planes = F.interpolate(planes, level.shape[-1], mode="bilinear").add_(level)
+        return planes
 
     def roughness(self) -> Tensor:
         return self.levels[1].square().mean() + self.levels[2].square().mean()
@@ -70,8 +71,7 @@ class Pyramid(nn.Module):
 
 def features_at(planes: Tensor, points: Tensor) -> Tensor:
     """(3, c, side, side) and (p, 3) -> (c, p)."""
-    first, second, third = read_planes(planes[None], points[None], 2.0, "corrected").squeeze(0)
-    return first * second * third
+    return plane_products(planes, points).T
 
 
 def where_wanted(function: Callable[..., Tensor], wanted: Tensor, *inputs: Tensor, fixed_shapes: bool) -> Tensor:
@@ -83,7 +83,7 @@ def where_wanted(function: Callable[..., Tensor], wanted: Tensor, *inputs: Tenso
     if fixed_shapes:
         return function(*flat).unflatten(0, wanted.shape) * wanted[..., None]
     places = wanted.flatten().nonzero()[:, 0]
-    values = function(*(each[places] for each in flat))
+    values = function(*(each.index_select(0, places) for each in flat))
     return values.new_zeros(wanted.numel(), values.shape[1]).index_copy(0, places, values).unflatten(0, wanted.shape)
 
 
@@ -96,7 +96,7 @@ class Planes(nn.Module):
         self.fixed_shapes: bool | None = None  # by default everywhere but on a CPU; the result is the same
         self.density_planes = Pyramid(config.density_channels, config.resolution)
         self.colour_planes = Pyramid(config.colour_channels, config.resolution)
-        self.decoder = nn.Sequential(nn.Linear(config.colour_channels + 3, 32), nn.ReLU(), nn.Linear(32, 3))
+        self.decoder = nn.Sequential(nn.Linear(config.colour_channels + 3, 32), nn.ReLU(inplace=True), nn.Linear(32, 3))
         # What lies beyond the box, by direction. A plain backdrop has nothing to learn.
         sky = torch.tensor(config.backdrop).view(1, 3, 1, 1, 1).repeat(1, 1, 12, 12, 12)
         self.sky = nn.Parameter(sky, requires_grad=config.surroundings)
@@ -108,11 +108,13 @@ class Planes(nn.Module):
 
     def density(self, planes: Tensor, points: Tensor) -> Tensor:
         """The density planes, and (p, 3) points on them -> (p, 1)."""
-        return (features_at(planes, points).sum(0)[:, None] + FIRST_LOG_DENSITY).clamp(max=MAX_LOG_DENSITY).exp()
+        return (
+            (plane_products(planes, points).sum(1, keepdim=True) + FIRST_LOG_DENSITY).clamp(max=MAX_LOG_DENSITY).exp()
+        )
 
     def colour(self, planes: Tensor, points: Tensor, directions: Tensor) -> Tensor:
         """The colour planes, and two (p, 3) -> (p, 3)."""
-        return self.decoder(torch.cat([features_at(planes, points).T, directions], 1)).float().sigmoid()
+        return self.decoder(torch.cat([plane_products(planes, points), directions], 1)).float().sigmoid()
 
     @torch.no_grad()
     def find_empty_space(self) -> None:
@@ -127,7 +129,11 @@ class Planes(nn.Module):
         # Planes that have learnt little are thin everywhere, and with every cell skipped they would learn no more.
         mean_density = cells.clamp(max=MAX_LOG_DENSITY).exp().mean()
         empty_below = mean_density.clamp(max=EMPTY_BELOW)
-        self.occupied.copy_(F.max_pool3d(cells[None], 3, 1, 1)[0] > empty_below.log())
+        occupied = F.pad(cells > empty_below.log(), 6 * [1])
+        for axis in range(3):
+            before, here, after = (occupied.narrow(axis, start, OCCUPANCY_SIDE) for start in range(3))
+            occupied = before | here | after
+        self.occupied.copy_(occupied)
 
     def _skip_empty(self, points: Tensor, distances: Tensor, jitter: Tensor) -> list[Tensor]:
         """The distances in occupied cells, which of them are real, and how many samples each stands for.
@@ -136,16 +142,20 @@ class Planes(nn.Module):
         """
         x, y, z = points.add(1).mul_(OCCUPANCY_SIDE / 2).clamp_(0, OCCUPANCY_SIDE - 1).int().unbind(-1)
         cell = z.add(y.add(x, alpha=OCCUPANCY_SIDE), alpha=OCCUPANCY_SIDE)
-        so_far = self.occupied.flatten().index_select(0, cell.flatten()).view_as(cell).cumsum(1, dtype=torch.int32)
+        occupied = self.occupied.flatten().index_select(0, cell.flatten()).view_as(cell)
+        so_far = occupied.cumsum(1)
         count = so_far[:, -1:]
         kept = distances.shape[1] // 2
         stride = (count / kept).clamp(min=1)
-        ranks = ((torch.arange(kept, device=jitter.device) + 0.999 * jitter) * stride).int()
-        places = torch.searchsorted(so_far, ranks, right=True).clamp(max=distances.shape[1] - 1)
-        return [distances.gather(1, places), ranks < count, stride]
+        ranks = ((torch.arange(kept, device=jitter.device) + 0.999 * jitter) * stride).long()
+        # The occupied samples, packed from column 1 on. All the others land in column 0.
+        packed = F.pad(distances, (1, 0)).scatter_(1, so_far * occupied, distances)
+        return [packed[:, 1:].gather(1, ranks), ranks < count, stride]
 
     def _points_at(self, origins: Tensor, directions: Tensor, distances: Tensor) -> Tensor:
-        return self.on_planes(torch.addcmul(origins[:, None], distances[..., None], directions[:, None]))
+        """(r, n, 3). Each axis lies together in memory, as a CPU is slow along rows of three."""
+        starts, steps = (each.T.contiguous()[..., None] for each in (origins, directions))
+        return self.on_planes((distances * steps).add_(starts).permute(1, 2, 0))
 
     def _is_fixed(self, rays: Tensor) -> bool:
         return rays.device.type != "cpu" if self.fixed_shapes is None else self.fixed_shapes
@@ -214,6 +224,8 @@ class Planes(nn.Module):
         colours = where_wanted(colour, wanted, points, directions[:, None].expand_as(points), fixed_shapes=fixed)
         # The samples that are left out take on the mean colour of the others, and with no others the sky's.
         sky = F.grid_sample(self.sky, directions[None, None, None], align_corners=True)[0, :, 0, 0].T
-        mean = ((weights[..., None] * colours).sum(1) + 1e-6 * sky) / (weights.sum(1, keepdim=True) + 1e-6)
+        mean = ((weights[:, None] * colours.mT.contiguous()).sum(2) + 1e-6 * sky) / (
+            weights.sum(1, keepdim=True) + 1e-6
+        )
         roughness = self.density_planes.roughness() + self.colour_planes.roughness()
         return Shaded(sky.lerp(mean, opacity), depth, opacity[:, 0], roughness, haze)

@@ -15,6 +15,7 @@ from PIL import Image
 import trainkit as tk
 from models.triplane.cameras import RIGS, frontal_camera
 from models.triplane.direct import Planes, PlanesConfig
+from models.triplane.lookup import plane_products
 from models.triplane.scene import render_scene, trace_scene
 from models.triplane.stage import Stage, orbit_rays
 from trainkit.tasks.triplane.capture import read_capture
@@ -148,6 +149,17 @@ def test_a_fit_scores_its_held_out_views_and_skipping_changes_little(sphere):
     torch.testing.assert_close(gradients(True), gradients(False), atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.parametrize("count", [0, 500])
+def test_the_cpus_lookup_matches_grid_sample(count):
+    planes = torch.randn(3, 4, 5, 5, requires_grad=True)
+    points = 2.8 * torch.rand(count, 3) - 1.4
+    grids = torch.stack([points[:, pair] for pair in ([0, 1], [1, 2], [2, 0])])[:, None]
+    both = plane_products(planes, points), torch.nn.functional.grid_sample(planes, grids, align_corners=False)
+    ours, theirs = both[0], both[1].prod(0)[:, 0].T
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), planes) for each in (ours, theirs)))
+
+
 def test_planes_that_have_learnt_nothing_still_get_gradients_when_skipping():
     torch.manual_seed(0)
     model = Planes(PlanesConfig())
@@ -176,7 +188,7 @@ def test_the_mesh_of_a_sphere_has_its_centre_radius_and_colours(sphere, tmp_path
     launch("render_triplane.py", "--model", sphere / "run", *sizes, "--mesh", *flags, processes=processes)
     orbit = Image.open(tmp_path / "orbit.gif")
     assert (orbit.size, orbit.n_frames) == ((300, 150), 3)
-    mesh = trimesh.load(next(tmp_path.glob("mesh.*")), force="mesh")
+    (mesh,) = trimesh.load_scene(next(tmp_path.glob("mesh.*"))).geometry.values()  # without the node's turn
     np.testing.assert_allclose(mesh.center_mass, CENTRE, atol=0.03)
     assert np.linalg.norm(mesh.vertices - CENTRE, axis=1).mean() == pytest.approx(RADIUS, rel=0.06)
     assert mesh.volume == pytest.approx(4 / 3 * math.pi * RADIUS**3, rel=0.2)  # and so its faces look outward

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ WIDEST_PINHOLE = 160  # degrees across the longer side. The widest rectilinear l
 USUAL_VIEW = (1, 120)
 UNEQUAL_FOCALS = 1.1
 INWARD = math.radians(20)  # cameras that typically miss one point by less than this look at it
-RAYS_PER_VIEW = 512
+STRIPS_PER_VIEW = 128
+STRIPS_ACROSS = 24
 FAR_WORSE = 7  # dB below the median view
 UNEXPLAINED = 0.25  # share of the photos' variance, above which a fit is bad
 SHORT_FIT = 200  # steps, in which right cameras may not get below that either
@@ -79,19 +81,20 @@ def check_poses(views: list[View], axes: str, world_to_camera: bool) -> None:
 @torch.no_grad()
 def judge_fit(model: Planes, rays: RaySet, views: list[View], skip: bool, steps: int) -> dict[str, Any]:
     """Warns of what the fit explains badly, by a sample of each training view's rays, and returns the metrics."""
-    counts = rays.views.bincount(minlength=len(views)).cpu()
-    shares = (
-        torch.arange(RAYS_PER_VIEW) + torch.rand(len(views), RAYS_PER_VIEW, generator=generator("judge"))
-    ).double()
-    indices = (counts.cumsum(0) - counts)[:, None] + (shares / RAYS_PER_VIEW * (counts[:, None] - 1)).round().long()
-    errors, spreads = [], []
-    for some in indices.split(16):
-        origins, directions, jitter, colours = rays.take(some.flatten(), torch.full((some.numel(), 2), 0.5))
-        photos = (colours / 255).view(len(some), -1, 3)
-        errors.append((model(origins, directions, jitter, skip).colour.view_as(photos) - photos).square().mean((1, 2)))
-        spreads.append(photos.var(1).mean(1))
-    error = torch.cat(errors).cpu()
-    unexplained = (error.median() / torch.cat(spreads).median().clamp(min=1e-6).cpu()).item()
+    pixels = rays.views.bincount(minlength=len(views)).tolist()
+    random = generator("judge")
+    rows = []
+    for view, count, end in zip(views, pixels, accumulate(pixels), strict=True):
+        # Strips of pixels are compared by their means too, as no short fit has the fine texture of a carpet.
+        length = min(count, max(1, view.lens.width // STRIPS_ACROSS))
+        starts = end - count + torch.randint(count - length + 1, (STRIPS_PER_VIEW, 1), generator=random)
+        indices = (starts + torch.arange(length)).flatten()
+        origins, directions, jitter, colours = rays.take(indices, torch.full((len(indices), 2), 0.5))
+        photo = (colours / 255).view(STRIPS_PER_VIEW, length, 3)
+        misses = model(origins, directions, jitter, skip).colour.view_as(photo) - photo
+        rows.append(torch.stack([misses.square().mean(), misses.mean(1).square().mean(), photo.mean(1).var(0).mean()]))
+    error, coarse_error, variance = torch.stack(rows).cpu().T
+    unexplained = (coarse_error.median() / variance.median().clamp(min=1e-6)).item()
     poor = [view for view, each in zip(views, error, strict=True) if each > 10 ** (FAR_WORSE / 10) * error.median()]
     if poor:
         say(

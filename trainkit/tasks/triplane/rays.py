@@ -19,6 +19,7 @@ PLAIN_WITHIN = 3  # levels of 255, by which a plain backdrop varies
 BUSY_SHARE = 0.25  # of the images' borders that an object may cover
 POINTS_IN_BOX = 0.98  # the rest are often far away, or wrong
 BOX_MARGIN = 1.15
+BEYOND_CAMERAS = 1.5  # a larger box would leave too few texels for what the cameras look at
 
 
 def find_stage(
@@ -31,7 +32,7 @@ def find_stage(
 ) -> Stage:
     """What is not given comes from the cameras, without any strays, and from the (p, 3) sparse points.
 
-    An object's box fills the cameras' view. A place's reaches them, or holds the points if that is less.
+    An object's box fills the cameras' view. A place's reaches them, or holds the points as far as it may.
     """
     strays = find_strays(torch.stack([view.pose for view in views]))
     views = [view for view, is_stray in zip(views, strays, strict=True) if not is_stray]
@@ -59,7 +60,7 @@ def find_stage(
     if points is not None and (surroundings or not they_meet):
         reaches = ((points - middle) @ Stage(up=tuple(up)).axes().T).abs().amax(1)
         reach = BOX_MARGIN * reaches.kthvalue(math.ceil(POINTS_IN_BOX * len(reaches))).values.item()
-        half = min(half, reach) if they_meet else reach
+        half = min(BEYOND_CAMERAS * half, reach) if they_meet else reach
     size = size or 2 * half
     stage = Stage(tuple(centre), tuple(up), size, surroundings, tuple((backdrop / 255).tolist()), view=narrow)
 
@@ -67,6 +68,8 @@ def find_stage(
         return " ".join(f"{round(value, 3) + 0:.3f}" for value in vector)
 
     say(f"found: --scene {kind} --centre {spelt(centre)} --box-size {size:.4g} --up {spelt(up)}")
+    if points is not None and (outside := (stage.from_world(points).abs().amax(1) > 1).float().mean()) > 0.1:
+        say(f"note: {outside:.0%} of the sparse points lie outside the box, so a mesh omits them; --box-size widens it")
     return replace(stage, **camera_ring(stage, poses[:, :, 3]))  # type: ignore[arg-type]
 
 
