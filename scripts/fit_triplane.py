@@ -7,7 +7,7 @@
         --fit-steps 10000 --image-size 800 --resolution 512 --samples 512 --batch-size 16384
 
 It prints where it takes the scene to be, and scores held-out views. render_triplane.py renders the result at any
-size, and makes a mesh. The same command resumes a stopped run, and docs/triplane.md has the results.
+size, and makes a mesh. The same command resumes a stopped run, and docs/captures.md has the results.
 """
 
 import math

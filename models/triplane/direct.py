@@ -25,6 +25,7 @@ __all__ = ["Planes", "PlanesConfig", "Shaded"]
 OCCUPANCY_SIDE = 64
 EMPTY_BELOW = 0.3  # a density under which a whole crossing of the box would stop less than half of the light
 LEAST_WEIGHT = 1e-3  # of a sample whose colour is computed
+LEAST_LIGHT = 1e-8
 FIRST_LOG_DENSITY = -2.0
 MAX_LOG_DENSITY = 10  # opaque within any sample, and its exp still fits fp16
 CLOSE = 0.7  # share of a camera's distance from the centre, within which a place is seldom solid
@@ -54,19 +55,23 @@ class Pyramid(nn.Module):
     def __init__(self, channels: int, resolution: int) -> None:
         super().__init__()
         sides = [max(2, resolution // factor) for factor in (16, 4, 1)]
-        self.levels = nn.ParameterList(torch.zeros(3, channels, side, side) for side in sides)
-        nn.init.uniform_(self.levels[0], 0.1, 0.5)
+        levels = [torch.zeros(3, channels, side, side) for side in sides]
+        nn.init.uniform_(levels[0], 0.1, 0.5)
+        # A lookup wants the channels of a texel together.
+        self.levels = nn.ParameterList(level.contiguous(memory_format=torch.channels_last) for level in levels)
 
     def forward(self) -> Tensor:
         """(3, c, side, side)."""
         planes, *finer = self.levels
-        planes = planes.contiguous(memory_format=torch.channels_last)  # as a lookup wants them
         for level in finer:
             planes = F.interpolate(planes, level.shape[-1], mode="bilinear").add_(level)
         return planes
 
     def roughness(self) -> Tensor:
-        return self.levels[1].square().mean() + self.levels[2].square().mean()
+        """The finer levels' mean squares. As a loss on their own layout, that takes a third of the passes."""
+        _, middle, fine = (level.permute(0, 2, 3, 1) for level in self.levels)
+        zero = fine.new_zeros(())
+        return F.mse_loss(middle, zero.expand_as(middle)) + F.mse_loss(fine, zero.expand_as(fine))
 
 
 def features_at(planes: Tensor, points: Tensor) -> Tensor:
@@ -75,7 +80,7 @@ def features_at(planes: Tensor, points: Tensor) -> Tensor:
 
 
 def where_wanted(function: Callable[..., Tensor], wanted: Tensor, *inputs: Tensor, fixed_shapes: bool) -> Tensor:
-    """`function` of (r, n, ...) inputs, as (r, n, outputs), and 0 outside the (r, n) `wanted`.
+    """`function` of (r, n, 3) inputs, as (r, n, outputs), and 0 outside the (r, n) `wanted`.
 
     Picking out the wanted samples would make the host wait for a card, so with `fixed_shapes` all are computed.
     """
@@ -83,7 +88,7 @@ def where_wanted(function: Callable[..., Tensor], wanted: Tensor, *inputs: Tenso
     if fixed_shapes:
         return function(*flat).unflatten(0, wanted.shape) * wanted[..., None]
     places = wanted.flatten().nonzero()[:, 0]
-    values = function(*(each.index_select(0, places) for each in flat))
+    values = function(*(each.T.gather(1, places.expand(each.shape[1], -1)).T for each in flat))
     return values.new_zeros(wanted.numel(), values.shape[1]).index_copy(0, places, values).unflatten(0, wanted.shape)
 
 
@@ -138,9 +143,9 @@ class Planes(nn.Module):
     def _skip_empty(self, points: Tensor, distances: Tensor, jitter: Tensor) -> list[Tensor]:
         """The distances in occupied cells, which of them are real, and how many samples each stands for.
 
-        A ray that has more than half of its samples there keeps an even spread of them.
+        A ray that has more than half of its samples there keeps an even spread of them. `points` is overwritten.
         """
-        x, y, z = points.add(1).mul_(OCCUPANCY_SIDE / 2).clamp_(0, OCCUPANCY_SIDE - 1).int().unbind(-1)
+        x, y, z = points.add_(1).mul_(OCCUPANCY_SIDE / 2).clamp_(0, OCCUPANCY_SIDE - 1).int().unbind(-1)
         cell = z.add(y.add(x, alpha=OCCUPANCY_SIDE), alpha=OCCUPANCY_SIDE)
         occupied = self.occupied.flatten().index_select(0, cell.flatten()).view_as(cell)
         so_far = occupied.cumsum(1)
@@ -179,7 +184,9 @@ class Planes(nn.Module):
         densities = where_wanted(density, wanted, points_at(distances), fixed_shapes=self._is_fixed(origins))
         thickness = densities[..., 0] * spacing
         before = F.pad(thickness[:, :-1].cumsum(1), (1, 0))
-        return distances, -torch.expm1(-thickness) * (-before).exp(), wanted
+        # Far behind a surface the light would be a denormal number, with which a CPU computes ten times slower.
+        light = F.threshold((-before).clamp(min=-30).exp(), LEAST_LIGHT, 0)
+        return distances, -torch.expm1(-thickness) * light, wanted
 
     def depth_losses(
         self, origins: Tensor, directions: Tensor, jitter: Tensor, depths: Tensor, skip: bool, samples: int = 0

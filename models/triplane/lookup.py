@@ -6,6 +6,8 @@ with four weights in a row, and as such it is three times as fast in both direct
 Axes: p points, c channels.
 """
 
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from models.triplane.field import read_planes
+from models.triplane.field import PLANE_AXES, read_planes
 
 __all__: list[str] = []
 
@@ -28,37 +30,31 @@ def plane_products(planes: Tensor, points: Tensor) -> Tensor:
 
 
 def _corners(points: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    """Two (3 x p, 4): the texels around each point on each plane, and their weights."""
-    places = points.T.mul(side / 2).add_(side / 2 - 0.5)[[0, 1, 2, 0]]  # plane i has axes i and i + 1
+    """Two (3, p x 4): on each plane, the texels around each point, and their weights."""
+    places = points.T.mul(side / 2).add_(side / 2 - 0.5)
     low = places.int().clamp_(0, side - 2)
     places -= low
-    before = (1 - places.abs()).relu_()
-    after = (1 - (places - 1).abs_()).relu_()
-    first = low[:3].add(low[1:], alpha=side).add_(side * side * torch.arange(3, dtype=torch.int32)[:, None])
+    shares = (1 - places.abs()).relu_(), (1 - places.sub_(1).abs_()).relu_()  # of the texel before, and the one after
     texels = low.new_empty(3, len(points), 4)
     weights = points.new_empty(3, len(points), 4)
-    for corner, (down, across) in enumerate([(0, 0), (0, 1), (1, 0), (1, 1)]):
-        torch.add(first, side * down + across, out=texels[..., corner])
-        torch.mul((before, after)[across][:3], (before, after)[down][1:], out=weights[..., corner])
-    return texels.view(-1, 4), weights.view(-1, 4)
+    for plane, (x, y) in enumerate(PLANE_AXES["corrected"]):
+        first = low[x].add(low[y], alpha=side)
+        for corner, (down, across) in enumerate(product((0, 1), repeat=2)):
+            torch.add(first, side * down + across, out=texels[plane, :, corner])
+            torch.mul(shares[across][x], shares[down][y], out=weights[plane, :, corner])
+    return texels.flatten(1), weights.flatten(1)
 
 
 class _SparseLookup(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, planes: Tensor, points: Tensor) -> Tensor:
-        _, channels, context.side, _ = planes.shape
+        context.side = planes.shape[-1]
         texels, weights = _corners(points, context.side)
-        table = planes.permute(0, 2, 3, 1).reshape(-1, channels)
-        starts = torch.arange(0, texels.numel() + 1, 4, dtype=torch.int32)
-        features = F.embedding_bag(
-            texels.flatten(),
-            table.detach(),
-            starts,
-            mode="sum",
-            per_sample_weights=weights.flatten(),
-            include_last_offset=True,
-        ).view(3, len(points), channels)
-        context.save_for_backward(features, weights, texels, starts)
+        starts = torch.arange(0, 4 * len(points) + 1, 4, dtype=torch.int32)
+        look_up = partial(F.embedding_bag, offsets=starts, mode="sum", include_last_offset=True)
+        tables = planes.detach().permute(0, 2, 3, 1).flatten(1, 2)
+        features = [look_up(texels[n], tables[n], per_sample_weights=weights[n]) for n in range(3)]
+        context.save_for_backward(weights, texels, starts, *features)
         return (features[0] * features[1]).mul_(features[2])
 
     @staticmethod
@@ -66,13 +62,11 @@ class _SparseLookup(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         from scipy.sparse import csc_array  # slow to import; torch's own sparse product is twenty times slower
 
-        features, weights, texels, starts = context.saved_tensors
-        by_plane = torch.empty_like(features)
-        torch.mul(gradient, features[2], out=by_plane[1])
-        torch.mul(by_plane[1], features[1], out=by_plane[0])
-        by_plane[1] *= features[0]
-        torch.mul(features[0], features[1], out=by_plane[2]).mul_(gradient)
+        weights, texels, starts, *features = context.saved_tensors
         side = context.side
-        parts = tuple(each.flatten().numpy() for each in (weights, texels, starts))
-        table = csc_array(parts, shape=(3 * side * side, len(texels))) @ by_plane.flatten(0, 1).numpy()
-        return torch.from_numpy(table).view(3, side, side, -1).permute(0, 3, 1, 2), None
+        gradient = gradient.contiguous()
+        tables = []
+        for n in range(3):
+            spread = csc_array((weights[n].numpy(), texels[n].numpy(), starts.numpy()), (side * side, len(gradient)))
+            tables.append(torch.from_numpy(spread @ (gradient * features[n - 1]).mul_(features[n - 2]).numpy()))
+        return torch.stack(tables).unflatten(1, (side, side)).permute(0, 3, 1, 2), None

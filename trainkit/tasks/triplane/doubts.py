@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from models.pixels import psnr
 from models.triplane.direct import Planes
@@ -13,6 +14,7 @@ from models.triplane.poses import find_strays, flipped, inverted, inward_error
 from trainkit.errors import UserError, say
 from trainkit.seeds import generator
 from trainkit.tasks.triplane.rays import RaySet
+from trainkit.tasks.triplane.showing import RAYS_AT_ONCE
 from trainkit.tasks.triplane.views import View
 
 WIDEST_PINHOLE = 160  # degrees across the longer side. The widest rectilinear lenses have about 130
@@ -22,7 +24,8 @@ INWARD = math.radians(20)  # cameras that typically miss one point by less than 
 STRIPS_PER_VIEW = 128
 STRIPS_ACROSS = 24
 FAR_WORSE = 7  # dB below the median view
-UNEXPLAINED = 0.25  # share of the photos' variance, above which a fit is bad
+NOTICEABLE = 0.05  # share of the photos' variance, below which a view is good however the others do
+UNEXPLAINED = 0.15  # and above which a whole fit is bad
 SHORT_FIT = 200  # steps, in which right cameras may not get below that either
 NAMES_SHOWN = 10
 
@@ -73,8 +76,8 @@ def check_poses(views: list[View], axes: str, world_to_camera: bool) -> None:
             return
     if strays := [view for view, is_stray in zip(views, find_strays(poses), strict=True) if is_stray]:
         say(
-            f"warning: {len(strays)} stray cameras stand far from the others or look away, and have no say in the box. "
-            f"To leave them out, give --skip-views {named(strays)}"
+            f"warning: stray cameras, {len(strays)} of {len(views)}, stand far off or look away, and do not move "
+            f"the box. To leave them out, give --skip-views {named(strays)}"
         )
 
 
@@ -83,23 +86,28 @@ def judge_fit(model: Planes, rays: RaySet, views: list[View], skip: bool, steps:
     """Warns of what the fit explains badly, by a sample of each training view's rays, and returns the metrics."""
     pixels = rays.views.bincount(minlength=len(views)).tolist()
     random = generator("judge")
-    rows = []
+    strips = []
     for view, count, end in zip(views, pixels, accumulate(pixels), strict=True):
-        # Strips of pixels are compared by their means too, as no short fit has the fine texture of a carpet.
         length = min(count, max(1, view.lens.width // STRIPS_ACROSS))
         starts = end - count + torch.randint(count - length + 1, (STRIPS_PER_VIEW, 1), generator=random)
-        indices = (starts + torch.arange(length)).flatten()
-        origins, directions, jitter, colours = rays.take(indices, torch.full((len(indices), 2), 0.5))
-        photo = (colours / 255).view(STRIPS_PER_VIEW, length, 3)
-        misses = model(origins, directions, jitter, skip).colour.view_as(photo) - photo
-        rows.append(torch.stack([misses.square().mean(), misses.mean(1).square().mean(), photo.mean(1).var(0).mean()]))
+        strips.append(starts + torch.arange(length))
+    indices = torch.cat([each.flatten() for each in strips])
+    *sample, colours = rays.take(indices, torch.full((len(indices), 2), 0.5))
+    chunks = zip(*(each.split(RAYS_AT_ONCE) for each in sample), strict=True)
+    pairs = torch.stack([torch.cat([model(*chunk, skip).colour for chunk in chunks]), colours / 255])
+    rows = []
+    for pair in pairs.split([each.numel() for each in strips], 1):
+        # The strips' means are compared too, as no short fit has the fine texture of a carpet.
+        ours, photo = pair.unflatten(1, (STRIPS_PER_VIEW, -1)).mean(2)
+        rows.append(torch.stack([F.mse_loss(*pair), F.mse_loss(ours, photo), photo.var(0).mean()]))
     error, coarse_error, variance = torch.stack(rows).cpu().T
     unexplained = (coarse_error.median() / variance.median().clamp(min=1e-6)).item()
-    poor = [view for view, each in zip(views, error, strict=True) if each > 10 ** (FAR_WORSE / 10) * error.median()]
+    are_poor = (error > 10 ** (FAR_WORSE / 10) * error.median()) & (coarse_error > NOTICEABLE * variance.median())
+    poor = [view for view, is_poor in zip(views, are_poor, strict=True) if is_poor]
     if poor:
         say(
-            f"warning: {len(poor)} training views stay over {FAR_WORSE} dB worse than the rest, so their cameras may "
-            f"be wrong, or something moved. To leave them out of a new run, give --skip-views {named(poor)}"
+            f"warning: training views, {len(poor)} of {len(views)}, stay over {FAR_WORSE} dB below the rest. Their "
+            f"cameras may be wrong, or something moved. To leave them out, give --skip-views {named(poor)}"
         )
     if unexplained > UNEXPLAINED:
         cause = "the poses or focal lengths are likely wrong: see any warning above, or find them with pose_photos.py"

@@ -46,7 +46,7 @@ def find_stage(
     middle = torch.tensor(centre, dtype=torch.float64)
     up = up or find_up(poses, torch.tensor([view.quarter_turns for view in views])).tolist()
     distance: float = (poses[:, :, 3] - middle).norm(dim=1).median().item()
-    if not size and distance < 1e-12 * max(1e6, poses[:, :, 3].abs().max().item()):
+    if not size and distance < 1e-6 * poses[:, :, 3].abs().max().clamp(1, 1000):
         raise UserError("the cameras are all in one place, so they cannot tell where the scene is: check the poses")
     tangents = [sorted([view.lens.width / view.lens.fx / 2, view.lens.height / view.lens.fy / 2]) for view in views]
     narrow, wide = torch.tensor(tangents, dtype=torch.float64).median(0).values.tolist()  # of half the view
