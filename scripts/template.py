@@ -74,7 +74,7 @@ def main() -> None:
     model = Net(options.width, len(data.classes))
     if options.init_from and tk.needs_first_weights(accelerator, options):
         tk.load_weights(model, options.init_from)
-    tk.shard(accelerator, model, blocks=[model.body])  # EDIT: the parts that an FSDP config gathers one at a time
+    tk.shard(accelerator, model, blocks=model.children())  # EDIT: the parts that an FSDP config gathers one at a time
     optimizer = torch.optim.AdamW(model.parameters())  # EDIT: your optimiser
 
     # The run folder, and any checkpoint in it

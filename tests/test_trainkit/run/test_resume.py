@@ -116,7 +116,8 @@ batches = trainkit.train_batches
 def spy(run, images):
     for step, micro_batches in batches(run, images):
         with open({str(tmp_path / "seen")!r}, "a") as file:
-            file.write(f"[{{step}}, {{RANK}}, {{torch.cat([batch.indices for batch in micro_batches]).tolist()}}]\\n")
+            for number, batch in zip(micro_batches.numbers, micro_batches):
+                file.write(f"[{{step}}, {{number}}, {{batch.indices.tolist()}}]\\n")
         yield step, micro_batches
 trainkit.train_batches = spy
 """

@@ -132,7 +132,7 @@ def test_what_cannot_be_sharded_gets_one_line(words, env, cause):
     assert cause in refusal(*words, "--smoke", processes=2, env=SHARDED | env)
 
 
-SHARD = "    tk.shard(accelerator, model, blocks=[model.body])"
+SHARD = "    tk.shard(accelerator, model, blocks=model.children())"
 
 
 @pytest.mark.parametrize(
