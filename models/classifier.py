@@ -65,6 +65,10 @@ class Classifier(nn.Module):
         of_head = set(self.head_parameters())
         return [parameter for parameter in self.parameters() if parameter not in of_head]
 
+    @property
+    def batch_norms(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+
     def forward(self, inputs: Tensor) -> Tensor:
         """(b, 3, square or side, the same) pixels in [0, 255], or their (b, d) features -> (b, k) logits."""
         if inputs.ndim == 4:
@@ -92,6 +96,11 @@ class Classifier(nn.Module):
         for parameter in self.parameters():
             parameter.requires_grad_(parameter.grad is not None)
         self.zero_grad()
+
+    def freeze_first(self, share: float) -> None:
+        """That share of the backbone's tensors. The backward pass then ends before it reaches their layers."""
+        backbone = self.backbone_parameters()
+        nn.ParameterList(backbone[: round(share * len(backbone))]).requires_grad_(False)
 
     def _example(self) -> Tensor:
         side = self.preprocessing.side

@@ -16,7 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from models.pixels import to_pixels
 from models.sampling import draw
 
-__all__ = ["ImageGPT", "ImageGPTConfig"]
+__all__ = ["MASKED_SHARE", "ImageGPT", "ImageGPTConfig"]
+
+MASKED_SHARE = 0.15  # the probability that the BERT objective hides a pixel
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class ImageGPTConfig:
     resid_pdrop: float = 0.0  # of the attention's output
     mlp_pdrop: float = 0.0
     bias: bool = False  # the paper's model has none; one trained in transformers has
+    objective: str = "causal"  # or "bert": every pixel sees all the others, and hidden ones are predicted
 
     def __post_init__(self) -> None:
         if self.hidden_size % self.n_heads:
@@ -80,7 +83,9 @@ class Block(nn.Module):
             cache[:, :, :, start:end] = qkv[1:]
             k, v = (cache[:, :, :, :end] if mask is None else cache).unbind()
         dropout = config.attn_pdrop * self.training
-        y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=start == 0)
+        y = F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=start == 0 and config.objective == "causal"
+        )
         x = x + F.dropout(self.merge(rearrange(y, "b h t e -> b t (h e)")), config.resid_pdrop, self.training)
         y = F.silu(1.702 * self.widen(self.ln_2(x))) / 1.702  # x sigmoid(1.702 x), keeping one tensor fewer
         return x + F.dropout(self.narrow(y), config.mlp_pdrop, self.training)
@@ -109,7 +114,7 @@ class ImageGPT(nn.Module):
         self.recompute = False  # activation checkpointing: keep each block's input only
         greys = torch.linspace(-1, 1, colours)[:, None].repeat(1, 3)
         self.register_buffer("palette", greys if palette is None else palette.float().contiguous())
-        self.wte = nn.Embedding(colours + 1, width)  # the last row is the start token
+        self.wte = nn.Embedding(colours + 1, width)  # the last row is the start token, or stands for a hidden pixel
         self.wpe = nn.Embedding(config.image_size**2, width)
         self.h = nn.ModuleList(Block(config) for _ in range(config.n_layers))
         self.ln_f = nn.RMSNorm(width, eps=1e-5)
@@ -128,13 +133,17 @@ class ImageGPT(nn.Module):
         return rearrange(colours[tokens], "b (y x) c -> b c y x", x=self.config.image_size)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """Position i gets pixel i - 1, and position 0 the start token."""
-        previous = F.pad(tokens[:, :-1], (1, 0), value=self.config.n_clusters)
-        x = self.wte(previous) + self.wpe.weight[: tokens.shape[1]]
+        """In a causal model, position i gets pixel i - 1, and position 0 the start token."""
+        if self.config.objective == "causal":
+            tokens = F.pad(tokens[:, :-1], (1, 0), value=self.config.n_clusters)
+        x = self.wte(tokens) + self.wpe.weight[: tokens.shape[1]]
         return F.dropout(x, self.config.embed_pdrop, self.training)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """(b, t) -> (b, t, k) logits. Those at position i predict token i, from the tokens before it."""
+        """(b, t) -> (b, t, k) logits. Those at position i predict token i, from the tokens before it.
+
+        With the BERT objective they predict it from all tokens, of which the hidden ones have the value k.
+        """
         x = self.embed(tokens)
         for block in self.h:
             x = checkpoint(block, x, use_reentrant=False) if self.recompute and self.training else block(x)
@@ -165,6 +174,8 @@ class ImageGPT(nn.Module):
         default except on a CPU, where reading the cache is most of the work.
         """
         config = self.config
+        if config.objective != "causal":
+            raise ValueError("a model with the BERT objective predicts hidden pixels, and cannot sample images")
         batch, length = noise.shape
         known = 0 if prefix is None else prefix.shape[1]
         training = self.training

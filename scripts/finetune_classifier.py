@@ -14,7 +14,7 @@ has the figures.
 import math
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +39,7 @@ from trainkit.tasks.backbones import (
 from trainkit.tasks.classification import images_to_score, unseen_images
 from trainkit.tasks.features import backbone_fingerprint
 from trainkit.tasks.heads import class_weights, feature_sets, filling_a_batch, fit_head, some_of_each
+from trainkit.tasks.imagegpt_classifier import add_pixel_head, pretraining_loss
 from trainkit.tasks.judging import gives_several, predict, score
 from trainkit.tasks.several_labels import label_matrix, label_names
 
@@ -46,6 +47,8 @@ from trainkit.tasks.several_labels import label_matrix, label_names
 HEAD_RATE = 5e-3
 BACKBONE_RATE = 2.5e-4
 BATCH_NORM_RATE = 1.5e-3  # for a backbone with batch norm, which gains little at the other
+# --recipe fast, by whether there is batch norm: the epochs, the share of layers that stay frozen, and the rate.
+FAST = {True: (6, 0.25, 1e-2), False: (2, 0.5, 1e-3)}
 WARM_UP = 0.1  # of the run
 GROUPS = ("head", "backbone")  # of parameters
 AUGMENTATIONS = ("crop_scale", "flip", "rand_augment", "mixup")
@@ -54,6 +57,7 @@ AUGMENTATIONS = ("crop_scale", "flip", "rand_augment", "mixup")
 @dataclass
 class Options(tk.TrainOptions):
     init_from: str | None = option(None, "a hub id, a transformers folder, or an ImageGPT's run", "--model")
+    recipe: Literal["gentle", "fast"] = option("gentle", "fast freezes the first layers, and moves the rest further")
     batch_size: int = common("batch_size", 16)
     epochs: float = common("epochs", 6.0)
     learning_rate: float | None = option(None, "the head's peak rate; by default from its weights", "--lr", above=0)
@@ -67,6 +71,7 @@ class Options(tk.TrainOptions):
     label_smoothing: float = option(0.1, "share of each label that is spread over all classes", low=0, high=1)
     ema: float = option(0.0, "score and save a running mean of the weights, with this decay", low=0, high=0.99999)
     balance: bool = option(False, "weigh the loss so that every class counts the same")
+    pretraining_loss: float = option(0.0, "for an ImageGPT, the weight of its own objective; the paper has 1", low=0)
     val_batch_size: int = option(64, "images per evaluation batch, over all processes", low=1, free=True)
     eval_only: bool = option(False, "train nothing: score the model of --model or --output-dir", free=True)
     predict: str | None = option(None, "train nothing: classify this folder's images into a CSV", free=True)
@@ -76,9 +81,11 @@ SMOKE = dict(data="digits", batch_size=64, epochs=2, crop_scale=0.9, flip=False)
 
 
 def check_options(accelerator: Accelerator, options: Options) -> None:
-    for name in (*AUGMENTATIONS, "backbone_lr"):
+    for name in (*AUGMENTATIONS, "backbone_lr", "pretraining_loss"):
         if options.freeze and tk.was_typed(options, name) and getattr(options, name):
             raise tk.UserError(f"--freeze sees each image once, as it is, so {tk.flag(name)} cannot act: drop one")
+    if options.freeze and options.recipe == "fast":
+        raise tk.UserError("--freeze trains the head alone, so --recipe fast cannot act: drop one")
     shares = accelerator.num_processes * options.grad_accum
     if options.mixup and options.batch_size % (2 * shares):
         raise tk.UserError(f"--mixup blends pairs of images: use a --batch-size that is a multiple of {2 * shares}")
@@ -103,6 +110,8 @@ def peak_rates(options: Options, model: Classifier) -> list[float]:
     """The learning rates of GROUPS."""
     has_batch_norm = any("running_mean" in name for name in model.state_dict())
     share = BATCH_NORM_RATE if has_batch_norm else BACKBONE_RATE
+    if options.recipe == "fast":
+        share = FAST[bool(model.batch_norms)][2]
     head = options.learning_rate or HEAD_RATE * typical_size(model.head_parameters())
     backbone = options.backbone_lr or share * typical_size(model.backbone_parameters())
     return [head, backbone]
@@ -177,17 +186,28 @@ def train(accelerator: Accelerator, options: Options) -> None:
     # Data
     source = find_source(options)
     data = tk.load_data(accelerator, tk.data_request(options), labelled=True, several_labels=True, **source.framing)
-    total_steps, steps_per_epoch = tk.run_length(options, max(len(data.train), options.batch_size))
     labels = label_names(data)
     matrix = label_matrix(data, labels).to(accelerator.device) if labels else None
     if labels and options.balance:
         raise tk.UserError("--balance weighs classes, and these images have several labels each: leave it out")
     weights = class_weights(data).to(accelerator.device) if options.balance else None
 
-    # Model and optimiser. The model stays in eval mode, as small batches would spoil batch norm's statistics.
+    # Model and optimiser. The model stays in eval mode, but for batch norm under --recipe fast.
     model = build_classifier(source, labels or data.classes, several=bool(labels))
     sources = {"init_from": backbone_fingerprint(model)} if source.weights else {}
     model.freeze_unused()
+    if options.pretraining_loss:
+        add_pixel_head(model, source.weights)
+    adapting = nn.ModuleList()
+    if options.recipe == "fast":
+        epochs, frozen_share, _ = FAST[bool(model.batch_norms)]
+        options = tk.with_preset(options, dict(epochs=epochs))
+        model.freeze_first(frozen_share)
+        if adapting.extend(model.batch_norms):
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    total_steps, steps_per_epoch = tk.run_length(options, max(len(data.train), options.batch_size))
+    if options.recipe == "fast":
+        options = tk.with_preset(options, dict(eval_every=math.ceil(total_steps / 2)))
     model.to(accelerator.device)
     scored = deepcopy(model) if options.ema else model
     optimizer = build_optimizer(options, model)
@@ -223,6 +243,7 @@ def train(accelerator: Accelerator, options: Options) -> None:
         for group in optimizer.param_groups:
             group["lr"] = factor * peaks[group["name"]]
 
+        adapting.train()
         for number, batch in zip(micro_batches.numbers, micro_batches, strict=True):
             inputs = batch.images
             targets = (batch.labels[:, None] == torch.arange(len(data.classes), device=inputs.device)).float()
@@ -235,6 +256,8 @@ def train(accelerator: Accelerator, options: Options) -> None:
                 losses = losses_of(net(inputs), targets, options.label_smoothing, several=bool(labels))
                 # Not cross_entropy's own weights, which would turn a common image's smoothing into a rare label.
                 loss = losses.mean() if weights is None else (losses * (targets @ weights)).mean()
+                if options.pretraining_loss:
+                    loss = loss + options.pretraining_loss * pretraining_loss(run, model, inputs)
                 accelerator.backward(loss)
                 if accelerator.sync_gradients:
                     accelerator.clip_grad_norm_(net.parameters(), 1.0)
@@ -245,7 +268,10 @@ def train(accelerator: Accelerator, options: Options) -> None:
                 get_ema_multi_avg_fn(decay)(list(scored.parameters()), list(model.parameters()), step)
             tk.record(run, loss=loss)
 
+        adapting.eval()
         if tk.evaluation_due(run):
+            for ours, theirs in zip(scored.buffers(), model.buffers(), strict=True):
+                ours.copy_(theirs)  # the running mean of the weights takes batch norm's latest statistics
             pictures = run.folder / "pictures" if step == total_steps else None
             scores = score(accelerator, scored, tk.stoppable(run, val_loader), data.val, matrix, pictures)
             run.state["classes"] = scores.pop("classes")

@@ -3,6 +3,7 @@
 
     python scripts/meta_train_score.py -l runs/NAME
     python scripts/meta_train_score.py -l runs/NAME --meta-test --tasks 10 --train-shots 1
+    python scripts/meta_train_score.py -l runs/NAME --forgetting
     python scripts/meta_train_score.py -l runs/NAME --data other_photos
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/meta_train_score.py -l runs/NAME
 
@@ -27,6 +28,7 @@ from trainkit import common, option
 from trainkit.tasks.meta.classes import Pool, counts_that_fit, overrules_folder, read_pool, split_classes
 from trainkit.tasks.meta.config import AS_OPTIONS, IGNORED, Recipe, overridden, read_config, typed
 from trainkit.tasks.meta.episodes import Stream, draw_episodes
+from trainkit.tasks.meta.forgetting import plot_forgetting, scores_along, summarise
 from trainkit.tasks.meta.pictures import plot_episode
 from trainkit.tasks.meta.runs import SavedRun, build_learner, read_run
 from trainkit.tasks.presets import find_preset
@@ -42,6 +44,7 @@ class Options(tk.DataOptions):
     max_device_gib: float = common("max_device_gib", 16.0)
     episodes: int | None = option(None, "how many to score; by default the run's eval_iters x eval_batch_size", low=1)
     meta_test: bool = option(False, "also score the meta-test classes, and give the gap")
+    forgetting: bool = option(False, "also score each task after each later one, which takes longer")
     tasks: int | None = option(None, "tasks in an episode; by default the run's", low=1)
     train_shots: int | None = option(None, "train examples of each task; by default the run's", low=1)
     test_shots: int | None = option(None, "test examples of each task; by default the run's", low=1)
@@ -133,10 +136,22 @@ def score(accelerator: Accelerator, net: nn.Module, stream: Stream, episodes: in
     return scores
 
 
+@torch.no_grad()
+def score_forgetting(accelerator: Accelerator, net: nn.Module, stream: Stream, episodes: int, bite: int) -> dict:
+    """On the same episodes as `score`."""
+    loader = accelerator.prepare(tk.index_loader(accelerator, episodes, bite))
+    rows = []
+    for indices in tqdm(loader, "forgetting", leave=False, disable=not accelerator.is_main_process or None):
+        with accelerator.autocast():
+            matrices = scores_along(net, draw_episodes(stream, indices.tolist()), stream.config)
+        rows.append(accelerator.gather_for_metrics(matrices).cpu())
+    return summarise(torch.cat(rows), stream.config.classifies)
+
+
 def gaps(results: dict[str, Any]) -> dict[str, Any]:
     """Meta-train less meta-test, for each figure that has both."""
     found = {}
-    for name in ("loss", "acc"):
+    for name in ("loss", "acc", "forgetting"):
         if f"{name}/train" in results and f"{name}/test" in results:
             widths = [results[f"{name}_ci95/train"], results[f"{name}_ci95/test"]]
             found[f"{name}_gap"] = results[f"{name}/train"] - results[f"{name}/test"]
@@ -148,7 +163,7 @@ def say_scores(results: dict[str, Any], sides: list[str]) -> None:
     def cell(mean: float, half_width: float | None) -> str:
         return f"{mean:.4g}" if half_width is None else f"{mean:.4g} ± {half_width:.2g}"
 
-    names = [name for name in ("acc", "loss") if f"{name}/{sides[0]}" in results]
+    names = [name for name in ("acc", "loss", "forgetting") if f"{name}/{sides[0]}" in results]
     keys = {f"meta-{side}": (f"/{side}", f"_ci95/{side}") for side in sides}
     if len(sides) == 2:
         keys["gap"] = "_gap", "_gap_ci95"
@@ -220,6 +235,8 @@ def main() -> None:
     for side in sides:
         stream = Stream(config, seeds[side], f"meta-{side}", accelerator.device, pool, split[side])
         scores = score(accelerator, net, stream, episodes, bite)
+        if options.forgetting:
+            scores |= score_forgetting(accelerator, net, stream, episodes, bite)
         results |= {f"{name}/{side}": value for name, value in scores.items()}
     results |= gaps(results)
     say_scores(results, sides)
@@ -230,6 +247,8 @@ def main() -> None:
     if pool and not is_own_data:  # the run's own scores stay
         folder = folder / "evaluations" / f"{tk.as_word(options.data)}-{tk.digest(settings, pool.data.fingerprint)[:8]}"
     plot_by_task(results, folder / "meta_train_scores.png")
+    if options.forgetting:
+        plot_forgetting(results, folder / "forgetting.png")
     plot_episode(net, stream, folder / "episode.png")
     if is_own_data:
         tk.on_main(accelerator, keep_scores, folder, results, settings)

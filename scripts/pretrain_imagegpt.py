@@ -3,6 +3,7 @@
 
     python scripts/pretrain_imagegpt.py --smoke
     python scripts/pretrain_imagegpt.py --config laptop --optimizer muon
+    python scripts/pretrain_imagegpt.py --config laptop --objective bert
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/pretrain_imagegpt.py --config s
     accelerate launch --config_file accelerate_configs/4gpu_fsdp.yaml scripts/pretrain_imagegpt.py --config l \\
         --activation-checkpointing
@@ -25,13 +26,13 @@ from PIL.Image import Resampling
 from torch import Tensor, nn
 
 import trainkit as tk
-from models.imagegpt import ImageGPT, ImageGPTConfig
+from models.imagegpt import MASKED_SHARE, ImageGPT, ImageGPTConfig
 from models.muon import MuonAdamW, held_then_linear
 from trainkit import common, option
 from trainkit.tasks.imagegpt import fit_palette, load_imagegpt, read_palette, save_imagegpt
 from trainkit.tasks.presets import as_options, find_preset, read_yaml
 
-SHAPE = ("image_size", "n_clusters", "hidden_size", "n_layers", "n_heads")
+SHAPE = ("image_size", "n_clusters", "hidden_size", "n_layers", "n_heads", "objective")
 DROPOUTS = ("embed_pdrop", "attn_pdrop", "resid_pdrop", "mlp_pdrop")
 
 
@@ -43,6 +44,7 @@ class Options(tk.TrainOptions):
     batch_size: int = common("batch_size", 32)
     epochs: float = common("epochs", 1.0)
     max_steps: int | None = common("max_steps", None, "--total-steps")
+    objective: Literal["causal", "bert"] = option("causal", "bert predicts hidden pixels from all the others")
     n_clusters: int = option(32, "colours in the palette", low=2, high=2**15 - 1)
     clusters: str | None = option(None, "a (colours, 3) .npy palette; by default k-means fits one", first=True)
     clusters_range: Literal["unit", "signed", "bytes"] | None = option(None, "its values: [0, 1], [-1, 1] or [0, 255]")
@@ -116,6 +118,10 @@ def complete_options(accelerator: Accelerator, options: Options, preset: dict[st
         raise tk.UserError("--muon-lr needs --optimizer muon")
     if options.hidden_size % options.n_heads:
         raise tk.UserError(f"--n-heads {options.n_heads} does not divide --hidden-size {options.hidden_size}")
+    if options.objective == "bert":
+        options = tk.with_preset(options, dict(samples=0))
+        if options.samples:
+            raise tk.UserError("a model with --objective bert cannot sample images: leave --samples out")
     if len(options.betas) != 2:
         raise tk.UserError(f"--betas takes two numbers, not {len(options.betas)}")
     return options
@@ -164,22 +170,27 @@ def learning_rate(options: Options, step: int, total_steps: int) -> float:
     return options.learning_rate * (1 + math.cos(math.pi * progress)) / 2
 
 
-def image_losses(net: nn.Module, tokens: Tensor) -> Tensor:
-    """Each image's nats per token, over every pixel."""
-    losses = F.cross_entropy(net(tokens).flatten(0, 1), tokens.flatten(), reduction="none")
-    return losses.view_as(tokens).mean(1)
+def image_losses(run: tk.Run, net: nn.Module, config: ImageGPTConfig, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each image's summed loss in nats, and the number of pixels that it is over: all, or those that BERT hides."""
+    inputs = tokens
+    scored = torch.ones_like(tokens, dtype=torch.bool)
+    if config.objective == "bert":
+        scored = tk.example_noise(run, tokens.shape, uniform=True) < MASKED_SHARE
+        inputs = tokens.masked_fill(scored, config.n_clusters)
+    losses = F.cross_entropy(net(inputs).flatten(0, 1), tokens.flatten(), reduction="none")
+    return (losses.view_as(tokens) * scored).sum(1), scored.sum(1)
 
 
 @torch.no_grad()
-def evaluate(accelerator: Accelerator, net: nn.Module, model: ImageGPT, batches: Iterable[tk.Batch]) -> dict:
+def evaluate(run: tk.Run, net: nn.Module, model: ImageGPT, batches: Iterable[tk.Batch]) -> dict:
     net.eval()
     rows = []
     for batch in batches:
-        losses = image_losses(net, model.tokenise(batch.images))
-        rows.append(accelerator.gather_for_metrics(losses))
+        row = image_losses(run, net, model.config, model.tokenise(batch.images))
+        rows.append(run.accelerator.gather_for_metrics(row))
     net.train()
-    losses = torch.cat(rows).cpu().double()
-    return {"loss": losses.mean().item(), "examples": len(losses)}
+    losses, counts = (torch.cat(column).cpu().double() for column in zip(*rows, strict=True))
+    return {"loss": (losses.sum() / counts.sum().clamp(min=1)).item(), "examples": len(losses)}
 
 
 def draw_samples(accelerator: Accelerator, options: Options, model: ImageGPT) -> Tensor:
@@ -233,7 +244,8 @@ def main() -> None:
         parts = data.train.pixels.permute(0, 3, 1, 2).split(1024)
         stored = torch.cat([model.tokenise(part).short() for part in parts])
 
-    # Training
+    # Training. Each hidden pixel weighs the same, so the divisor is their expected number, and not a micro-batch's own.
+    scored_pixels = side**2 * (MASKED_SHARE if options.objective == "bert" else 1)
     for step, micro_batches in tk.train_batches(run, data.train):
         lr = learning_rate(options, step, total_steps)
         for group in optimizer.param_groups:
@@ -246,14 +258,15 @@ def main() -> None:
                 mirrored = tokens.view(-1, side, side).flip(2).flatten(1)
                 tokens = torch.where(coin < 0.5, mirrored, tokens)
             with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
-                loss = image_losses(net, tokens).mean()
+                losses, _ = image_losses(run, net, model.config, tokens)
+                loss = losses.mean() / scored_pixels
                 accelerator.backward(loss)
                 optimizer.step()
                 optimizer.zero_grad()
             tk.record(run, loss=loss)
 
         if tk.evaluation_due(run):
-            tk.log_evaluation(run, evaluate(accelerator, net, model, tk.stoppable(run, val_loader)))
+            tk.log_evaluation(run, evaluate(run, net, model, tk.stoppable(run, val_loader)))
             tk.keep_best(run, "loss", higher_is_better=False)
             if options.samples:
                 tk.log_picture(run, "samples", draw_samples(accelerator, options, model))

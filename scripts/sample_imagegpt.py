@@ -64,6 +64,8 @@ def main() -> None:
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
     model = model_to_use(options.model, options.smoke).to(accelerator.device)
+    if model.config.objective == "bert":
+        raise tk.UserError(f"{options.model} has the BERT objective, and cannot sample images: give a causal model")
     if options.model and not model.lm_head.weight.any():
         raise tk.UserError(f"{options.model} cannot draw: first train its head, with pretrain_imagegpt.py --init-from")
     side = model.config.image_size

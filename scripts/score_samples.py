@@ -6,7 +6,8 @@
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/score_samples.py \\
         --samples runs/SAMPLES --data VIRTUAL_imagenet256_labeled.npz
 
-With Inception's features, `fd` is the FID. Figures compare only under one feature network, at the same sizes.
+With Inception's features, `fd` is the FID, and the Inception Score is added. Metrics compare only under one feature
+network, at the same sizes.
 nearest.png shows the samples that are nearest to a reference image. docs/scoring.md has the method.
 """
 
@@ -28,6 +29,7 @@ from trainkit.tasks.scoring import (
     NpzImages,
     feature_network,
     has_only_statistics,
+    inception_score,
     read_samples,
     samples_fingerprint,
     stored_gaussian,
@@ -141,10 +143,11 @@ def main() -> None:
     # Their features
     fingerprints = {"samples": samples_fingerprint(samples), "data": identity[0], "model": network.extractor.identity}
     samples, ours = with_features(samples, "samples")
-    described = network.description | {"examples": len(samples), "image_size": side}
+    described: dict[str, Any] = tk.on_main(accelerator, inception_score, network.extractor, ours)
+    described |= network.description | {"examples": len(samples), "image_size": side}
     described["fd_statistics"] = "the file's own" if gaussian else "the reference images'"
     if gaussian and reference is None:
-        tk.say("note: the reference has only statistics, so fd is the only metric")
+        tk.say("note: the reference has only statistics, so fd is the only metric that uses it")
         distance = {"fd": frechet_distance(gaussian_of(ours), gaussian)}
         tk.finish_job(accelerator, options, folder, distance | described | samples.bad.counts(), **fingerprints)
         return
@@ -166,6 +169,7 @@ def main() -> None:
         if len(held_out) < len(samples):
             tk.say(f"warning: only {len(held_out):,} images are held out, so the baseline's fd is too high")
         baseline = tk.on_main(accelerator, compare, real, theirs) | {"examples": len(held_out)}
+        baseline |= tk.on_main(accelerator, inception_score, network.extractor, real)
         results |= {f"real_{name}": value for name, value in baseline.items()}
     tk.on_main(accelerator, plot_nearest, samples, reference, ours, theirs, folder / "nearest.png")
     tk.finish_job(accelerator, options, folder, results | (samples.bad | reference.bad).counts(), **fingerprints)

@@ -8,11 +8,12 @@ import torch
 import yaml
 from launching import contents, launch, metrics, refusal, results, weights
 
-from models.meta import MetaConfig
+from models.meta import LEARNERS, MetaConfig
 from trainkit import DataRequest, derive_seed, digest
 from trainkit.tasks.meta.classes import read_pool
 from trainkit.tasks.meta.config import typed
 from trainkit.tasks.meta.episodes import Stream, draw_episodes
+from trainkit.tasks.meta.forgetting import scores_along, summarise
 from trainkit.tasks.meta.runs import load_learner
 
 TRAIN, SCORE = "train_meta.py", "meta_train_score.py"
@@ -64,10 +65,39 @@ def as_upstreams(run, folder, **changes):
 def test_every_learner_trains_and_is_scored(flags, tmp_path):
     launch(TRAIN, "--smoke", *flags.split(), "--max-steps", 30, "--log-every", 10, "--eval-iters", 1, "-l", tmp_path)
     first, _, last = metrics(tmp_path)
-    scored, classifies = scores(tmp_path, "--meta-test"), "-dc" not in flags
+    scored, classifies = scores(tmp_path, "--meta-test", "--forgetting"), "-dc" not in flags
     assert last["loss/train"] < first["loss/train"]
     assert scored["loss/test"] == pytest.approx(results(tmp_path)["loss/test"], rel=1e-4)
     assert ("acc/train" in scored) == ("acc/train" in last) == classifies
+    name = "acc" if classifies else "loss"
+    assert scored[f"{name}_matrix/test"][-1] == pytest.approx(scored[f"{name}_by_task/test"], rel=1e-4)
+    assert (tmp_path / "forgetting.png").exists()
+
+
+@pytest.mark.parametrize("model", ["ContinualTransformer", "OML", "ANML"])
+def test_a_row_of_the_forgetting_matrix_is_the_score_of_a_shorter_episode(model):
+    sizes = dict(input_type="vector", output_type="vector", hidden_dim=16, tf_layers=1, train_shots=2, test_shots=3)
+    config = MetaConfig(model, tasks=4, **sizes)
+    learner = LEARNERS[model](config).eval()
+    episodes = draw_episodes(Stream(config, 0, "any", torch.device("cpu")), range(5))
+    with torch.no_grad():
+        matrices = scores_along(learner, episodes, config)
+        if model == "ContinualTransformer":  # it can also hide the later tasks by its attention mask
+            losses = learner(episodes._replace(attach=torch.full((5, 12), 3))).loss
+        else:
+            losses = learner(episodes._replace(train_x=episodes.train_x[:, :4], train_y=episodes.train_y[:, :4])).loss
+    torch.testing.assert_close(matrices[:, 1, :2], losses.view(5, 4, 3).mean(2)[:, :2])
+    assert matrices[:, 1, 2:].isnan().all()
+
+
+def test_forgetting_is_the_fall_from_each_tasks_best_mean():
+    nan = float("nan")
+    one = [[0.9, nan, nan], [0.6, 0.8, nan], [0.5, 0.7, 1.0]]
+    other = [[0.5, nan, nan], [1.0, 0.6, nan], [0.3, 0.5, 1.0]]
+    found = summarise(torch.tensor([one, other]), classifies=True)  # the episodes fall by 0.1 and 0.4
+    assert found["acc_matrix"] == [pytest.approx(row) for row in ([0.7], [0.8, 0.7], [0.4, 0.6, 1.0])]
+    assert (found["forgetting"], found["forgetting_ci95"]) == pytest.approx((0.25, 1.96 * 0.15))
+    assert summarise(1 - torch.tensor([one, other]), classifies=False)["forgetting"] == pytest.approx(0.25)
 
 
 def test_a_flag_beats_an_override_and_the_split_is_stored(run):

@@ -28,6 +28,7 @@ MORE_ROWS = {
     "train_meta.py -mc tf": "-o tf_dropout=0.2",
     "train_meta.py -mc oml": "-o optim=SGD|optim_args.lr=0.1",  # whose gradients are of the second order
     "smoke_triplane.py": "",
+    "pretrain_imagegpt.py --objective bert": "",
     "../examples/flow_matching.py": "",
     "../examples/simclr.py": "",
     "../examples/segmentation.py": "",

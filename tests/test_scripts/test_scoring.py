@@ -7,6 +7,7 @@ import pytest
 import torch
 from launching import contents, launch, refusal, results
 from PIL import Image, ImageFilter
+from torch_fidelity import calculate_metrics
 from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 from torch_fidelity.metric_fid import fid_features_to_statistics, fid_statistics_to_metric
 from torch_fidelity.metric_kid import kid_features_to_metric
@@ -14,7 +15,8 @@ from torch_fidelity.metric_prc import prc_features_to_metric
 
 from models import distances
 from trainkit.errors import UserError
-from trainkit.tasks.scoring import feature_network, read_samples
+from trainkit.tasks.features import Extractor
+from trainkit.tasks.scoring import feature_network, inception_score, read_samples
 
 SCRIPT = "score_samples.py"
 FIGURES = ("fd", "kid", "precision", "recall")
@@ -91,6 +93,12 @@ def test_every_form_of_samples_and_any_processes_give_the_same_figures(digit_fol
     assert with_baseline["real_recall"] > first["recall"]
 
 
+def test_sure_samples_of_ten_classes_score_ten_even_if_they_are_sorted_by_class():
+    features = torch.eye(10).repeat_interleave(1500, 0)
+    scores = inception_score(Extractor(None, 10, "", head=50 * torch.eye(10)), features)
+    assert scores["inception_score"] == pytest.approx(10, abs=0.02)
+
+
 class Trap:
     def __reduce__(self):
         return print, ("the trap ran",)
@@ -104,6 +112,8 @@ def test_inception_takes_a_local_file_and_an_adm_reference(tmp_path, monkeypatch
     for weight in network.parameters():
         if weight.ndim == 4:
             torch.nn.init.kaiming_normal_(weight)
+    torch.nn.init.normal_(network.fc.weight, std=1)
+    torch.nn.init.normal_(network.fc.bias, std=50)
     torch.save(network.state_dict(), tmp_path / "weights.pth")
     images = torch.randint(256, (10, 3, 6, 6), dtype=torch.uint8)
     features = network(images)[0]
@@ -118,6 +128,9 @@ def test_inception_takes_a_local_file_and_an_adm_reference(tmp_path, monkeypatch
     assert scores["fd"] == pytest.approx(2048 * 0.25 + features[:5].double().var(0).sum().item(), rel=1e-4)
     kid = kid_features_to_metric(*features.double().chunk(2), kid_subsets=1, kid_subset_size=5, verbose=False)
     assert scores["kid"] == pytest.approx(kid["kernel_inception_distance_mean"], rel=1e-3, abs=1e-4)
+    weights = dict(feature_extractor_weights_path=str(tmp_path / "weights.pth"), cuda=False, verbose=False)
+    theirs = calculate_metrics(input1=torch.utils.data.Subset(images, range(5)), isc=True, isc_splits=1, **weights)
+    assert 1.05 < scores["inception_score"] == pytest.approx(theirs["inception_score_mean"], rel=1e-2)
 
     torch.save(Trap(), tmp_path / "trap.pth")
     with pytest.raises(UserError, match="cannot load Inception's weights"):

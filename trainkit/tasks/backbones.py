@@ -19,6 +19,7 @@ from trainkit.run.checkpoints import drafting
 from trainkit.run.state import Run
 from trainkit.store.files import publish
 from trainkit.store.weights import is_hub_name, model_folder
+from trainkit.tasks import imagegpt_classifier  # noqa: F401  It adds a kind of model to those of transformers.
 from trainkit.tasks.model_card import write_card
 from trainkit.tasks.preprocessing import measure, resized
 from trainkit.tasks.pretrained import hub_file

@@ -26,6 +26,7 @@ class Extractor(NamedTuple):
     function: Callable[[Tensor], Tensor]  # (images, 3, side, side) uint8 -> (images, width)
     width: int
     identity: str  # changes with anything that changes the features
+    head: Tensor | None = None  # Inception's (classes, width) weights, for the Inception Score
 
 
 def backbone_fingerprint(model: Classifier) -> str:

@@ -1,4 +1,4 @@
-"""What the three ImageGPT scripts share: transformers' checkpoint format, and the colour palette."""
+"""What the ImageGPT scripts share: transformers' checkpoint format, and the colour palette."""
 
 import math
 from pathlib import Path
@@ -37,6 +37,12 @@ FIXED = {
     "scale_attn_by_inverse_layer_idx": False,
     "tie_word_embeddings": False,
 }
+# What differs with the BERT objective. transformers' causal classes would only warn of another model_type, but they
+# do not know this activation, and so refuse the model.
+BERT = {
+    "model_type": "imagegpt_bert",
+    "activation_function": "quick_gelu, in a model that is not causal: import trainkit.tasks.imagegpt_classifier",
+}
 RANGES = {"unit": (0, 1), "signed": (-1, 1), "bytes": (0, 255)}
 PALETTE_PIXELS = 2**17  # k-means sees about this many
 
@@ -49,7 +55,7 @@ def _their_name(name: str) -> tuple[str, bool]:
 
 
 def save_imagegpt(model: ImageGPT, folder: Path) -> None:
-    """Write a folder that transformers' `ImageGPTForCausalImageModeling` and image processor load."""
+    """Write a folder that transformers' `ImageGPTForCausalImageModeling` loads, if the model is causal."""
     config = model.config
     weights = {}
     for name, value in model.named_parameters():
@@ -62,6 +68,8 @@ def save_imagegpt(model: ImageGPT, folder: Path) -> None:
     settings = {theirs: getattr(config, ours) for ours, theirs in (SIZES | DROPOUTS).items()}
     settings |= {"vocab_size": config.n_clusters + 1, "n_positions": config.image_size**2, **FIXED}
     settings |= {"architectures": ["ImageGPTForCausalImageModeling"], "format_version": FORMAT_VERSION}
+    if config.objective == "bert":
+        settings |= BERT | {"architectures": None}
     write_json(folder / "config.json", settings)
     processor = {
         "image_processor_type": "ImageGPTImageProcessor",
@@ -91,9 +99,10 @@ def load_imagegpt(name: str | Path, **dropouts: Any) -> ImageGPT:
     else:
         folder = model_folder(name)
     settings = read_json(folder / "config.json")
-    if settings.get("model_type") != "imagegpt":
+    objective = "bert" if settings.get("model_type") == BERT["model_type"] else "causal"
+    if objective == "causal" and settings.get("model_type") != "imagegpt":
         raise UserError(f"{name} is not an ImageGPT: give a run of pretrain_imagegpt.py, or openai/imagegpt-small")
-    for key, value in FIXED.items():
+    for key, value in (FIXED | BERT if objective == "bert" else FIXED).items():
         if settings.get(key, value) != value:
             raise UserError(f"{name} has {key} {settings[key]}, and the paper's model has {value}")
     if not (folder / "preprocessor_config.json").exists():
@@ -108,7 +117,8 @@ def load_imagegpt(name: str | Path, **dropouts: Any) -> ImageGPT:
             raise ValueError(f"its palette has the shape {tuple(palette.shape)}, and its model needs ({colours}, 3)")
         biases = [value for key, value in weights.items() if key.endswith((".c_attn.bias", ".c_proj.bias", "fc.bias"))]
         shape: dict[str, Any] = {ours: settings[theirs] for ours, theirs in SIZES.items()}
-        config = ImageGPTConfig(side, colours, **shape, **dropouts, bias=any(bias.any() for bias in biases))
+        has_bias = any(bias.any() for bias in biases)
+        config = ImageGPTConfig(side, colours, **shape, **dropouts, bias=has_bias, objective=objective)
         model = ImageGPT(config, palette)
         state = {"palette": palette}
         if "lm_head.weight" not in weights:

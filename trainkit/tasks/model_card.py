@@ -8,6 +8,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from models.classifier import Classifier
 from trainkit.data.images import FULL_RANGE
 from trainkit.run.state import Run
+from trainkit.tasks.imagegpt import BERT
 
 FIGURES = {
     "accuracy": "Accuracy",
@@ -16,6 +17,7 @@ FIGURES = {
     "balanced_accuracy": "Balanced accuracy",
     "mean_average_precision": "Mean average precision",
 }
+NOT_CAUSAL = "\nimport trainkit.tasks.imagegpt_classifier  # of accelerate-vision, for an ImageGPT that is not causal\n"
 PAGE = """---
 {header}
 ---
@@ -29,7 +31,7 @@ The base model's licence, and that of the data, apply to it.
 import numpy as np
 from PIL import Image, ImageOps
 from transformers import pipeline
-
+{imports}
 
 def read(path):
     \"\"\"As in training: 16 bits are scaled to 8, and anything transparent is laid over white.\"\"\"
@@ -89,6 +91,7 @@ def write_card(run: Run, model: Classifier, folder: Path) -> None:
         examples=scores["examples"],
         white=run.record.white_level or FULL_RANGE,
         remarks=remarks,
+        imports=NOT_CAUSAL if config.model_type == BERT["model_type"] else "",
         figures="\n".join(
             f"| {title} | {scores[name]:.1%} | {_bounds(scores, name)} |" for name, title in shown.items()
         ),

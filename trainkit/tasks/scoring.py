@@ -27,6 +27,7 @@ from trainkit.tasks.samples import UNFINISHED
 
 ARRAYS = (".npz", ".npy")
 STATISTICS = ("mu", "sigma", "mu_s", "sigma_s")  # the last two are ADM's spatial ones
+INCEPTION_PART = 5000
 LARGEST_DEFAULT_SIDE = 512  # no feature network sees more
 
 
@@ -66,9 +67,23 @@ def _inception(weights: str | None, device: torch.device) -> FeatureNetwork:
         fix = f"download {URL_INCEPTION_V3} and give it as --inception-weights, or use --features facebook/dinov2-small"
         raise UserError(f"cannot load Inception's weights ({one_line(error)[:120]}): {fix}") from error
     identity = model_fingerprint(model)
-    extractor = Extractor(lambda images: model(images.contiguous())[0], 2048, identity)
+    extractor = Extractor(lambda images: model(images.contiguous())[0], 2048, identity, model.fc.weight.detach())
     resizing = "the whole image, bilinear as in TensorFlow 1, to 299 pixels"
     return FeatureNetwork(extractor, {"features": "inception", "weights": weights or "published", "resizing": resizing})
+
+
+def inception_score(extractor: Extractor, features: Tensor) -> dict[str, float]:
+    """As ADM's evaluation has it: from logits without their bias, and a mean over parts of about 5,000 images.
+
+    The library shuffles the images first, or the parts of a folder that is sorted by class would each hold few classes.
+    """
+    if extractor.head is None:
+        return {}
+    from torch_fidelity.metric_isc import isc_features_to_metric
+
+    logits = features.cpu() @ extractor.head.cpu().T
+    scores = isc_features_to_metric(logits, splits=max(1, round(len(logits) / INCEPTION_PART)))
+    return {"inception_score": scores["inception_score_mean"]}
 
 
 class NpzImages:
