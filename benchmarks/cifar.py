@@ -55,6 +55,6 @@ def comparisons() -> Iterator[Comparison]:
         (logits.argmax(1) == batch.labels).float().mean()
 
     for precision in PRECISIONS:
-        name = "stand-in: torchvision's, with per-image transforms"
+        name = "reimplementation: torchvision's, with per-image transforms"
         sides = partial(per_image, precision), partial(ours, precision)
         yield Comparison("ResNet-18 step", name, *sides, precision, rounds=5)

@@ -16,7 +16,7 @@ from trainkit.launch.job import has_native_bf16
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PRECISIONS = ["fp32", "bf16"] if has_native_bf16(DEVICE.type == "cpu") else ["fp32"]
 HEADER = (
-    "| Work | Baseline | Its time | Our time | Ratio (range) | Its memory | Our memory | Of matmul rate |\n"
+    "| Work | Baseline | Its time | Our time | Ratio (range) | Its memory | Our memory | Of matmul speed |\n"
     "|---|---|--:|--:|--:|--:|--:|--:|"
 )
 

@@ -57,7 +57,7 @@ def comparisons() -> Iterator[Comparison]:
         return train, targets(episodes, oml.config)[0], test
 
     inputs = encoded()
-    name = "stand-in: an inner loop that keeps its graph"
+    name = "reimplementation: an inner loop that keeps its graph"
     baseline, ours = partial(with_graph, oml, *inputs), torch.no_grad()(partial(oml.adapt, *inputs))
     torch.testing.assert_close(ours(), baseline(), atol=1e-2, rtol=0)
     yield Comparison("OML inner loop, 8 episodes", name, baseline, ours, rounds=5)
@@ -69,4 +69,4 @@ def comparisons() -> Iterator[Comparison]:
         episodes = random_episodes(model.to(DEVICE).eval().config, 8 if DEVICE.type == "cuda" else 1)
         baseline, ours = partial(pass_per_code, model, episodes), torch.no_grad()(partial(model, episodes))
         work = f"Transformer scoring, {length}-token labels"
-        yield Comparison(work, "stand-in: a pass per label", baseline, ours, rounds=3)
+        yield Comparison(work, "reimplementation: a pass per label", baseline, ours, rounds=3)

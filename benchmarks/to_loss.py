@@ -2,7 +2,7 @@
 
     python -m benchmarks.to_loss SCRIPT --steps 600 300 --rates 5e-3 1e-2 2e-2 -- FLAGS
 
-AdamW gets the best of the rates on the first seed, and Muon its defaults. The times are those of the training steps.
+AdamW gets its best learning rate on the first seed, and Muon its defaults. The times are those of the training steps.
 """
 
 import argparse
@@ -17,7 +17,10 @@ from typing import Any
 from trainkit.check.jobs import Job
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
-NAMES = {"pretrain_imagegpt.py": ("--lr", "loss"), "train_var.py": ("--tlr", "vL_mean")}  # its rate, and its loss
+NAMES = {
+    "pretrain_imagegpt.py": ("--lr", "loss"),
+    "train_var.py": ("--tlr", "vL_mean"),
+}  # its learning rate, and its loss
 SEEDS = (0, 1, 2)
 
 
@@ -48,7 +51,7 @@ def rows() -> Iterator[str]:
                 cells = f"{ours:.1f} s | {theirs / ours:.2f}x"
                 break
         work = f"{name} with Muon, to a loss of {goal:.3f} on the digits"
-        yield f"| {work} | ablation: AdamW, the best of three rates | {theirs:.1f} s | {cells} | | | |"
+        yield f"| {work} | ablation: AdamW, the best of three learning rates | {theirs:.1f} s | {cells} | | | |"
 
 
 def main() -> None:
@@ -64,7 +67,7 @@ def main() -> None:
         return train(script, adamw_steps, *asked.flags, NAMES[script][0], rate, "--seed", seed)
 
     trials = {rate: with_adamw(rate, SEEDS[0]) for rate in asked.rates}
-    print("AdamW by rate:", {rate: round(loss, 4) for rate, (loss, _) in trials.items()}, flush=True)
+    print("AdamW by learning rate:", {rate: round(loss, 4) for rate, (loss, _) in trials.items()}, flush=True)
     best = min(trials, key=lambda rate: trials[rate][0])
     runs: dict[str, list[tuple[float, float]]] = {"AdamW": [], "Muon": []}
     for seed in SEEDS:  # in turns, so that whatever else the machine does slows both alike

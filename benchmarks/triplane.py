@@ -68,7 +68,7 @@ def comparisons() -> Iterator[Comparison]:
 
     with torch.no_grad():
         torch.testing.assert_close(ours(2048), literally(planes, decoder, rig, rays), atol=1e-3, rtol=0)
-    name = "stand-in: the method step by step"
+    name = "reimplementation: the method step by step"
     yield Comparison("EG3D's renderer", name, baseline, partial(step, 0), rounds=5)
     yield Comparison("EG3D's renderer, recomputed in chunks", name, baseline, partial(step, 2048), rounds=5)
     yield direct_fit()

@@ -1,4 +1,4 @@
-"""How far one set of features is from another. Nothing here holds a matrix of all pairs.
+"""How far one dataset of features is from another. Nothing here holds a matrix of all pairs.
 
 Axes: n samples, m reference images, d features.
 """
@@ -80,7 +80,7 @@ def coverage(points: Tensor, manifold: Tensor) -> float:
 
 
 def compare(samples: Tensor, reference: Tensor, gaussian: Gaussian | None = None) -> dict[str, float]:
-    """(n, d) and (m, d), each of at least four rows. `gaussian` stands in for the reference's own."""
+    """(n, d) and (m, d), each of at least four rows. `gaussian` replaces the reference's own."""
     return {
         "fd": frechet_distance(gaussian_of(samples), gaussian or gaussian_of(reference)),
         "kid": kernel_distance(samples, reference),

@@ -170,7 +170,7 @@ class ImageGPT(nn.Module):
         """Continue `prefix` (b, fewer than t) to whole images (b, t), in eval mode.
 
         noise: (b, t), uniform in [0, 1). It is all the randomness, so a row's result does not depend on the others.
-        With `fixed_shapes` every pixel attends to the whole cache, so that a card plans its kernels once. That is the
+        With `fixed_shapes` every pixel attends to the whole cache, so that a GPU plans its kernels once. That is the
         default except on a CPU, where reading the cache is most of the work.
         """
         config = self.config

@@ -141,6 +141,6 @@ class MuonAdamW(torch.optim.Optimizer):
 
 
 def held_then_linear(step: int, total_steps: int, warmup_steps: int, held: float = 0.4) -> float:
-    """The share of its peak that Muon's rate has. Steps count from 1, and none of them has a rate of 0."""
+    """Muon's learning rate, as a share of its peak. Steps count from 1, and for none of them is it 0."""
     left = 1 - (step - 1) / total_steps
     return min(1.0, step / max(1, warmup_steps), left / (1 - held))

@@ -33,7 +33,7 @@ def squared_errors(images: Tensor, targets: Tensor) -> Tensor:
 
 
 def psnr(errors: Tensor) -> float:
-    """The peak signal-to-noise ratio in dB of a whole set's `squared_errors`, at most 100."""
+    """The peak signal-to-noise ratio in dB of a whole dataset's `squared_errors`, at most 100."""
     return -10 * math.log10(max(1e-10, errors.cpu().double().mean().item()))
 
 

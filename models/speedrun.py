@@ -110,7 +110,7 @@ class SpeedNet(nn.Module):
 
 
 def parameter_groups(model: SpeedNet, batch_size: int, momentum: float, decay: float) -> list[dict[str, Any]]:
-    """For `Muon` and a mean loss. A group's rate is `scale` times Muon's, and it trains `until` a share of the run."""
+    """For `Muon` and a mean loss. A group has `scale` times Muon's learning rate, `until` a share of the run."""
 
     def plain(parameters: list[Tensor], rate: float, **more: float) -> dict[str, Any]:
         scale = rate / MUON_RATE * batch_size

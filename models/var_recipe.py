@@ -20,7 +20,7 @@ class Schedule:
     steps: int
     warmup: float  # in steps, unrounded
     kind: str = "lin0"
-    first: float = 0.005  # the rate's first and last ratio to its peak
+    first: float = 0.005  # the learning rate's first and last ratio to its peak
     last: float = 0.01
     progressive: float = 0.0  # the share of the run before all scales are trained
     first_stage: int = 4

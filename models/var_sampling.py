@@ -1,4 +1,4 @@
-"""Drawing images from VAR, one scale at a time. Axes: b batch, l tokens, v codes, p the side of the finest map."""
+"""Sampling images from VAR, one scale at a time. Axes: b batch, l tokens, v codes, p the side of the finest map."""
 
 import math
 from collections.abc import Sequence

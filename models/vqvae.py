@@ -134,7 +134,7 @@ class VQVAE(nn.Module):
     def encode(self, images: Tensor) -> Quantised:
         """images: (b, 3, side, side), pixels in [0, 255] of any dtype."""
         if images.device.type != "cpu":
-            images = images.contiguous()  # a card's group norm would convert channels-last back in every layer
+            images = images.contiguous()  # a GPU's group norm would convert channels-last back in every layer
         return self.quantize(self.quant_conv(self.encoder(images / 127.5 - 1)))
 
     def decode(self, f_hat: Tensor) -> Tensor:

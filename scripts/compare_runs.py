@@ -224,7 +224,7 @@ def group(runs: list[Run]) -> list[Row]:
 
 
 def summarise(members: list[Run], name: str) -> tuple[float | None, float | None]:
-    """The mean and the spread, if every run has the figure. One run has no spread."""
+    """The mean and the spread, if every run has the metric. One run has no spread."""
     values = [figures_in(run.results or {}).get(name, math.nan) for run in members]
     if not all(map(math.isfinite, values)):
         return None, None
@@ -345,7 +345,7 @@ def main() -> None:
     curves = list(dict.fromkeys(name for run in runs for name in run.curves))
     if options.figures:
         if absent := set(options.figures) - {*figures, *curves}:
-            sys.exit(f"error: no run has the figure {absent.pop()}: there are {', '.join([*figures, *curves])}")
+            sys.exit(f"error: no run has the metric {absent.pop()}: there are {', '.join([*figures, *curves])}")
         figures = [name for name in options.figures if name in figures]
         curves = [name for name in curves if name in options.figures or name.removeprefix("val_") in options.figures]
     else:

@@ -8,7 +8,7 @@
     python scripts/finetune_classifier.py --model runs/NAME --predict new_photos
 
 The run's model/ folder loads in transformers' pipeline, and the same command resumes a stopped run. docs/finetune.md
-has the figures.
+has the results.
 """
 
 import math
@@ -43,11 +43,11 @@ from trainkit.tasks.imagegpt_classifier import add_pixel_head, pretraining_loss
 from trainkit.tasks.judging import gives_several, predict, score
 from trainkit.tasks.several_labels import label_matrix, label_names
 
-# Shares of a typical weight: Adam moves a weight by about the rate, and one model's are 15 times another's.
+# Shares of a typical weight: Adam moves a weight by about the learning rate, and one model's are 15 times another's.
 HEAD_RATE = 5e-3
 BACKBONE_RATE = 2.5e-4
 BATCH_NORM_RATE = 1.5e-3  # for a backbone with batch norm, which gains little at the other
-# --recipe fast, by whether there is batch norm: the epochs, the share of layers that stay frozen, and the rate.
+# --recipe fast, by whether there is batch norm: the epochs, the share of frozen layers, and the backbone's step.
 FAST = {True: (6, 0.25, 1e-2), False: (2, 0.5, 1e-3)}
 WARM_UP = 0.1  # of the run
 GROUPS = ("head", "backbone")  # of parameters
@@ -60,8 +60,10 @@ class Options(tk.TrainOptions):
     recipe: Literal["gentle", "fast"] = option("gentle", "fast freezes the first layers, and moves the rest further")
     batch_size: int = common("batch_size", 16)
     epochs: float = common("epochs", 6.0)
-    learning_rate: float | None = option(None, "the head's peak rate; by default from its weights", "--lr", above=0)
-    backbone_lr: float | None = option(None, "the backbone's peak rate; by default from its weights", above=0)
+    learning_rate: float | None = option(
+        None, "the head's peak learning rate; by default from its weights", "--lr", above=0
+    )
+    backbone_lr: float | None = option(None, "the backbone's peak learning rate; by default from its weights", above=0)
     weight_decay: float = option(0.01, "AdamW's", "--wd", low=0)
     freeze: bool = option(False, "train the head alone, on features that are computed once", "--freeze-backbone")
     crop_scale: float = option(0.5, "a random crop shows at least this share of the image", above=0, high=1)

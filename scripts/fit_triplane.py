@@ -54,7 +54,9 @@ class Options(tk.TrainOptions):
     up: list[float] = option([], "which way is up, as X Y Z; by default from the cameras")
     resolution: int = option(128, "texels along a plane's side", low=4, high=1024)
     samples: int = option(128, "along a ray's crossing of the box", low=8, high=4096)
-    learning_rate: float = option(0.04, "Adam's peak rate for the planes, which a cosine takes to 0", "--lr", above=0)
+    learning_rate: float = option(
+        0.04, "Adam's peak learning rate for the planes, which a cosine takes to 0", "--lr", above=0
+    )
     smoothness: float = option(1e-3, "weight of a penalty on the planes' fine detail", low=0)
     exact: bool = option(False, "skip nothing: compute the density and the colour of every sample")
     warmup_steps: int = option(64, "steps of few samples and no skipping, in which the rough shape is found", low=0)

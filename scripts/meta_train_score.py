@@ -9,7 +9,7 @@
 
 Beside the meta-test score it shows meta-overfitting. The run may be one of train_meta.py or of the authors' trainer.
 Writes meta_train_scores.pt, .json and .png into it, and episode.png. Other data is scored as meta-test classes, into
-its evaluations/. docs/meta.md has the figures.
+its evaluations/. docs/meta.md has the results.
 """
 
 import math
@@ -149,7 +149,7 @@ def score_forgetting(accelerator: Accelerator, net: nn.Module, stream: Stream, e
 
 
 def gaps(results: dict[str, Any]) -> dict[str, Any]:
-    """Meta-train less meta-test, for each figure that has both."""
+    """Meta-train less meta-test, for each metric that has both."""
     found = {}
     for name in ("loss", "acc", "forgetting"):
         if f"{name}/train" in results and f"{name}/test" in results:

@@ -10,7 +10,7 @@
     python scripts/pretrain_imagegpt.py --init-from openai/imagegpt-small --data my_photos --learning-rate 1e-4
 
 The loss starts at ln(colours) nats per token. The run's model/ folder is a transformers checkpoint, and the same
-command resumes a stopped run. docs/imagegpt.md has the figures.
+command resumes a stopped run. docs/imagegpt.md has the results.
 """
 
 import math
@@ -56,14 +56,14 @@ class Options(tk.TrainOptions):
     resid_pdrop: float = option(0.0, "dropout on the attention's output", low=0, high=1)
     mlp_pdrop: float = option(0.0, "dropout on the MLP's output", low=0, high=1)
     optimizer: Literal["adamw", "muon"] = option("adamw", "muon trains the blocks' matrices, and has other defaults")
-    learning_rate: float = option(5e-3, "AdamW's peak rate, which then falls to 0", "--lr", above=0)
-    muon_lr: float = option(0.02, "Muon's peak rate", above=0)
-    warmup_steps: int = option(100, "steps over which the rate rises", low=0)
+    learning_rate: float = option(5e-3, "AdamW's peak learning rate, which then falls to 0", "--lr", above=0)
+    muon_lr: float = option(0.02, "Muon's peak learning rate", above=0)
+    warmup_steps: int = option(100, "steps over which the learning rate rises", low=0)
     weight_decay: float = option(0.0, "on the linear layers' weights", low=0)
     betas: list[float] = option([0.9, 0.95], "AdamW's two betas", low=0, high=0.999999)
     flip: bool = option(False, "mirror half of the training images")
     activation_checkpointing: bool = option(False, "recompute each block in backward, to save memory", free=True)
-    samples: int = option(16, "images to draw at each evaluation", low=0, high=1024, free=True)
+    samples: int = option(16, "images to generate at each evaluation", low=0, high=1024, free=True)
     device: str | None = option(None, "cpu means --cpu; accelerate launch --gpu_ids chooses GPUs", free=True)
 
 
@@ -161,7 +161,7 @@ def build_optimizer(options: Options, model: ImageGPT) -> torch.optim.Optimizer:
 
 
 def learning_rate(options: Options, step: int, total_steps: int) -> float:
-    """AdamW's. Steps count from 1, and none of them has a rate of 0."""
+    """AdamW's. Steps count from 1, and none of them has a learning rate of 0."""
     if options.optimizer == "muon":
         return options.learning_rate * held_then_linear(step, total_steps, options.warmup_steps)
     if step <= options.warmup_steps:
@@ -194,7 +194,7 @@ def evaluate(run: tk.Run, net: nn.Module, model: ImageGPT, batches: Iterable[tk.
 
 
 def draw_samples(accelerator: Accelerator, options: Options, model: ImageGPT) -> Tensor:
-    """Each process draws its share."""
+    """Each process generates its share."""
     share = math.ceil(options.samples / accelerator.num_processes)
     first = share * accelerator.process_index
     noise = tk.sample_noise(options.seed, range(first, first + share), options.image_size**2)
@@ -238,7 +238,7 @@ def main() -> None:
     tk.compress_gradients(run, net)
     tk.resume(run, net)
 
-    # A set that is held on the device is quantised once; only now is the palette sure to be the run's.
+    # A dataset that is held on the device is quantised once; only now is the palette sure to be the run's.
     stored = None
     if data.train.pixels is not None:
         parts = data.train.pixels.permute(0, 3, 1, 2).split(1024)

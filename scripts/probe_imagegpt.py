@@ -7,7 +7,7 @@
 
 A logistic regression is fitted to each layer's mean features on nine tenths of the training images. The other tenth
 chooses the layer, and `accuracy` is that layer's on the test images. Layer 0 is the embeddings. Expect a middle layer
-to win; docs/imagegpt.md has the figures.
+to win; docs/imagegpt.md has the results.
 """
 
 from dataclasses import dataclass

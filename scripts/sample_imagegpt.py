@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Draw images from an ImageGPT (Chen et al. 2020), or let it complete yours from their top rows.
+"""Generate images from an ImageGPT (Chen et al. 2020), or let it complete yours from their top rows.
 
     python scripts/sample_imagegpt.py --model runs/NAME
     python scripts/sample_imagegpt.py --model openai/imagegpt-small --complete my_photos --samples 6
@@ -30,12 +30,12 @@ GRID_ROWS = 16
 @dataclass
 class Options(tk.LaunchOptions):
     model: str | None = option(None, "a run, a transformers folder or a hub id", "--init-from")
-    samples: int = option(8, "images to draw; with --complete, for each of yours", "--num-samples", low=1)
+    samples: int = option(8, "images to generate; with --complete, for each of yours", "--num-samples", low=1)
     complete: str | None = option(None, "an image file, or a folder of them, to complete")
     keep: float = option(0.5, "with --complete, the share of rows that the model is shown", low=0, high=1)
     temperature: float = option(1.0, "below 1 favours likely colours", low=1e-6)
-    top_k: int = option(0, "draw from this many likeliest colours; 0 is all", low=0)
-    batch_size: int = option(64, "images drawn at once, over all processes", low=1, free=True)
+    top_k: int = option(0, "sample from this many likeliest colours; 0 is all", low=0)
+    batch_size: int = option(64, "images generated at once, over all processes", low=1, free=True)
 
 
 def read_originals(options: Options, model: ImageGPT) -> tuple[Tensor, list[str]]:
@@ -67,7 +67,9 @@ def main() -> None:
     if model.config.objective == "bert":
         raise tk.UserError(f"{options.model} has the BERT objective, and cannot sample images: give a causal model")
     if options.model and not model.lm_head.weight.any():
-        raise tk.UserError(f"{options.model} cannot draw: first train its head, with pretrain_imagegpt.py --init-from")
+        raise tk.UserError(
+            f"{options.model} cannot sample: first train its head, with pretrain_imagegpt.py --init-from"
+        )
     side = model.config.image_size
     each = options.samples
 

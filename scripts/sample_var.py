@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Draw images from VAR (Tian et al. 2024), or repaint a part of yours.
+"""Generate images from VAR (Tian et al. 2024), or repaint a part of yours.
 
     python scripts/sample_var.py --model runs/NAME
     python scripts/sample_var.py --model runs/NAME --samples 1000 --cfg 0 1.5 3
@@ -36,12 +36,12 @@ OUTPUTS = ("samples", "samples.npz", "grid.png", "results.json", UNFINISHED)
 class Options(tk.LaunchOptions):
     model: str | None = option(None, "a run of train_var.py, var_d16.pth or ar-ckpt-last.pth", "--init-from")
     vae: str | None = option(None, "by default the model's own tokenizer, or else the official one", "--tokenizer")
-    samples: int = option(40, "images to draw; with --inpaint, for each of yours", "--num-samples", low=1)
+    samples: int = option(40, "images to generate; with --inpaint, for each of yours", "--num-samples", low=1)
     classes: list[str] = option([], "names, numbers, or none; by default all, and none with --inpaint", "--labels")
     trained_classes: list[str] = option([], "of an upstream checkpoint of your own data: their count, or their names")
     cfg: list[float] = option([1.5], "guidance at the last scale; 0 is off. Several get a folder each", low=0)
-    top_k: int = option(0, "draw from this many likeliest codes; 0 is all", low=0)
-    top_p: float = option(0.0, "draw from the likeliest codes that hold this probability; 0 is all", low=0, high=1)
+    top_k: int = option(0, "sample from this many likeliest codes; 0 is all", low=0)
+    top_p: float = option(0.0, "sample from the likeliest codes that hold this probability; 0 is all", low=0, high=1)
     more_smooth: bool = option(False, "mix codes instead of choosing one: smoother pictures, worse FID")
     inpaint: str | None = option(None, "an image or a folder of them to keep, outside --box or --mask")
     box: list[float] = option([], "left, top, right and bottom of what to repaint, from 0 to 1", low=0, high=1)
@@ -103,7 +103,7 @@ def parse_labels(words: list[str], names: tuple[str, ...]) -> list[int]:
 
 
 def choose_classes(options: Options, model: VAR) -> tuple[list[int], tuple[str, ...]]:
-    """The labels to draw, and every label's name. Upstream's trainer keeps 1,000 classes, whatever the data has."""
+    """The labels to generate, and every label's name. Upstream's trainer keeps 1,000 classes, whatever the data has."""
     count = model.config.num_classes
     told = options.trained_classes
     if told and model.config.classes:

@@ -42,7 +42,9 @@ SAMPLES_SHOWN = 12
 @dataclass
 class Options(tk.DataOptions):
     samples: str | None = option(None, "a folder of images, a sampler's output folder, or an .npz or .npy")
-    image_size: int | None = option(None, "side of both sets; by default the samples'", low=1, high=8192)
+    image_size: int | None = option(
+        None, "side of the samples and the reference; by default the samples'", low=1, high=8192
+    )
     reference: Literal["train", "eval"] = option("train", "the split of --data to compare with")
     reference_images: int | None = option(None, "use only this many of them", low=NEIGHBOURS + 1)
     resample: Literal["lanczos", "bilinear"] = option("lanczos", "how --data is resized; ImageGPT learns bilinear")
@@ -51,7 +53,7 @@ class Options(tk.DataOptions):
     feature_size: int | None = option(None, "side that the backbone sees; by default its own", low=1, high=2048)
     inception_weights: str | None = option(None, "torch-fidelity's weights file, where it cannot be downloaded")
     batch_size: int = option(64, "images per forward pass, over all processes", low=1, free=True)
-    tf32: bool = option(False, "TF32 on a GPU, which moves the figures a little")
+    tf32: bool = option(False, "TF32 on a GPU, which moves the metrics a little")
 
 
 def some_of(images: tk.ImageSet, count: int | None) -> tk.ImageSet:
@@ -100,7 +102,7 @@ def plot_nearest(samples: tk.ImageSet, reference: tk.ImageSet, ours: Tensor, the
 def main() -> None:
     # Set-up
     options = tk.parse_options(Options, dict(data="digits", features="untrained"))
-    options.mixed_precision = options.mixed_precision or "no"  # a launch config's bf16 would move the figures
+    options.mixed_precision = options.mixed_precision or "no"  # a launch config's bf16 would move the metrics
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
     device = accelerator.device
@@ -133,7 +135,7 @@ def main() -> None:
             images = tk.drop_unreadable(accelerator, options, images)
             workers = options.workers
         if len(images) <= NEIGHBOURS:
-            raise tk.UserError(f"there are {len(images)} {name}, and the figures need at least {NEIGHBOURS + 1}")
+            raise tk.UserError(f"there are {len(images)} {name}, and the metrics need at least {NEIGHBOURS + 1}")
         tk.say(f"{name}: {len(images):,} of {side}x{side}")
         features = extract_features(accelerator, network.extractor, images, options.batch_size, workers, key)
         if not features.isfinite().all():
@@ -157,8 +159,8 @@ def main() -> None:
     reference, theirs = with_features(reference, "reference images", (identity, options.reference))
     if len(samples) < PUBLISHED_SAMPLES:
         tk.say(
-            f"warning: published figures use {PUBLISHED_SAMPLES:,} samples, and fewer raise fd. Compare these only "
-            f"with other figures of {len(samples):,} samples and {len(reference):,} reference images"
+            f"warning: published results use {PUBLISHED_SAMPLES:,} samples, and fewer raise fd. Compare these only "
+            f"with other metrics of {len(samples):,} samples and {len(reference):,} reference images"
         )
 
     # The metrics

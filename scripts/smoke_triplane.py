@@ -7,7 +7,7 @@
 
 It takes a few optimiser steps at full size, prints a table of checks and one of the processes, and exits with 1 if a
 check fails. With --fit-steps it then fits a model to posed views, and writes an orbit; the options of a training run
-apply to that fit. A --data with a transforms.json goes to fit_triplane.py instead. docs/triplane.md has the figures.
+apply to that fit. A --data with a transforms.json goes to fit_triplane.py instead. docs/triplane.md has the results.
 """
 
 import os

@@ -8,7 +8,7 @@
     python scripts/train_cifar.py --eval-only --init-from runs/NAME --predict new_photos
 
 --recipe fast is the speedrun of Jordan 2024 instead: a smaller network, Muon and eight epochs. The same command resumes
-a stopped run. --smoke passes 80% on handwritten digits in seconds; docs/cifar.md has the figures for CIFAR.
+a stopped run. --smoke passes 80% on handwritten digits in seconds; docs/cifar.md has the results for CIFAR.
 """
 
 import math
@@ -35,7 +35,7 @@ from trainkit.tasks.classification import (
     write_predictions,
 )
 
-# The recipe of CGX's CIFAR example: the rate is multiplied by 0.2 after 60, 120 and 160 of 200 epochs.
+# The recipe of CGX's CIFAR example: the learning rate is multiplied by 0.2 after 60, 120 and 160 of 200 epochs.
 DECAY = 0.2
 DECAY_POINTS = (0.3, 0.6, 0.8)
 
@@ -45,7 +45,9 @@ class Options(tk.TrainOptions):
     recipe: Literal["original", "fast", "faster"] = option("original", "the last two are the speedrun's network")
     image_size: int = common("image_size", 32)
     base_lr: float = option(0.1, "peak learning rate, for the whole batch", "--lr", above=0)
-    schedule: Literal["step", "cosine", "linear", "constant"] = option("step", "how the rate falls over the run")
+    schedule: Literal["step", "cosine", "linear", "constant"] = option(
+        "step", "how the learning rate falls over the run"
+    )
     momentum: float = option(0.9, "SGD momentum", low=0, high=1)
     wd: float = option(1e-4, "weight decay, on all that SGD trains", "--weight-decay", low=0)
     label_smoothing: float = option(0.0, "share of each label that is spread over all classes", low=0, high=1)
@@ -62,7 +64,7 @@ class Options(tk.TrainOptions):
 
 SMOKE = dict(data="digits", image_size=8, stem="cifar", width=8, batch_size=64, epochs=4, base_lr=0.05)
 SMOKE |= dict(crop_padding=0, flip=False)
-# airbench94 with Muon. The rate is Muon's, and those of the biases and the head follow in proportion.
+# airbench94 with Muon. The learning rate is Muon's, and those of the biases and the head follow in proportion.
 FAST = dict(stem="whitening", batch_size=2000, epochs=8, crop_padding=2, label_smoothing=0.2)
 FAST |= dict(base_lr=speedrun.MUON_RATE, schedule="linear", momentum=0.85, wd=2e-6)
 FASTER = FAST | dict(batch_size=1000, epochs=7, base_lr=0.19)
@@ -178,7 +180,7 @@ def train(accelerator: Accelerator, options: Options) -> None:
     fast = options.recipe != "original"
     for step, micro_batches in tk.train_batches(run, data.train):
         progress = (step - 1) / total_steps
-        for group in optimizer.param_groups:  # the fast recipe's groups have their own rates and lengths
+        for group in optimizer.param_groups:  # the fast recipe's groups have their own learning rates and lengths
             group["lr"] = group.get("scale", 1) * learning_rate(options, progress / group.get("until", 1))
         if isinstance(model, SpeedNet):
             model.stem_frozen = progress >= speedrun.STEM_SHARE

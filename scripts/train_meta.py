@@ -6,7 +6,7 @@
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/train_meta.py -mc tf -dc cifar100 -l runs/tf
 
 A flag beats -o, which beats the YAML. Batch sizes count episodes, and as those never run out, an epoch is 1,000 steps.
-The same command resumes a stopped run, and meta_train_score.py scores a finished one. docs/meta.md has the figures.
+The same command resumes a stopped run, and meta_train_score.py scores a finished one. docs/meta.md has the results.
 """
 
 import math
@@ -145,7 +145,7 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> tuple[Optimizer, LRSche
 
 
 def build_muon(model: nn.Module, trained: list[nn.Parameter], arguments: dict[str, Any]) -> Any:
-    """Muon for the transformer layers' matrices, at five times the rate that AdamW has on the rest."""
+    """Muon for the transformer layers' matrices, at five times the learning rate that AdamW has on the rest."""
     rate = arguments.get("lr")
     if not isinstance(model, ContinualTransformer) or arguments.keys() != {"lr"} or not isinstance(rate, float):
         raise tk.UserError("optim MuonAdamW is for the transformers, and its optim_args are lr alone")

@@ -74,14 +74,14 @@ class Options(tk.TrainOptions):
     # The optimiser
     opt: Literal["adam", "adamw"] = option("adamw", "both mean AdamW", free=True)
     optimizer: Literal["adamw", "muon"] = option("adamw", "muon trains the blocks' matrices, and has other defaults")
-    muon_lr: float = option(0.02, "Muon's peak rate; --tlr is then that of the other parameters", above=0)
+    muon_lr: float = option(0.02, "Muon's peak learning rate; --tlr is then that of the other parameters", above=0)
     tblr: float = option(1e-4, "peak learning rate per 256 images of the batch", above=0)
     tlr: float | None = option(None, "the peak learning rate itself; wins over --tblr", above=0)
     twd: float = option(0.05, "first weight decay", low=0)
     twde: float = option(0.0, "last weight decay; 0 means --twd", low=0)
     tclip: float = option(2.0, "largest gradient norm; 0 or less is no limit")
     ls: float = option(0.0, "label smoothing", low=0, high=1)
-    sche: str = option("lin0", "the rate after warm-up: cos, exp, lin, lin0, lin00, or as lin0.3 or hold0.4")
+    sche: str = option("lin0", "the learning rate after warm-up: cos, exp, lin, lin0, lin00, or as lin0.3 or hold0.4")
     wp: float = option(0.0, "warm-up epochs; 0 means a fiftieth of the run", low=0)
     wp0: float = option(0.005, "first learning rate, as a share of the peak", low=0)
     wpe: float = option(0.01, "last learning rate, as a share of the peak", low=0)
@@ -96,7 +96,7 @@ class Options(tk.TrainOptions):
     tfast: Literal[0, 1, 2, 3] = option(0, "compile: 1 reduce-overhead, 2 max-autotune, 3 default", free=True)
     vfast: Literal[0, 1, 2, 3] = option(0, "the same for the tokenizer's encoder", free=True)
     activation_checkpointing: bool = option(False, "recompute each block in backward, to save memory", free=True)
-    samples: int = option(16, "images to draw at each evaluation", low=0, high=1024, free=True)
+    samples: int = option(16, "images to generate at each evaluation", low=0, high=1024, free=True)
 
 
 SMOKE = dict(data="digits", depth=2, batch_size=64, epochs=3, tblr=1e-2, alng=0.1, mid_reso=1.0)

@@ -9,7 +9,7 @@
 
 The defaults are a small tokenizer for 32-pixel images, trained on pixel error. --recipe sharp adds a perceptual and an
 adversarial loss. Give the finished run to train_var.py as --vae. The same command resumes a stopped run, and
-docs/tokenizer.md has the figures.
+docs/tokenizer.md has the results.
 """
 
 import math
@@ -54,7 +54,7 @@ class Options(tk.TrainOptions):
     vocab_size: int = option(512, "codes; officially 4096", low=2, high=2**20)
     z_channels: int = option(16, "a code's width; officially 32", low=1, high=1024)
     learning_rate: float = option(
-        2e-3, "peak rate: a linear rise over a twentieth of the run, then a cosine", "--lr", above=0
+        2e-3, "peak learning rate: a linear rise over a twentieth of the run, then a cosine", "--lr", above=0
     )
     optimizer: Literal["adam", "muon"] = option("adam", "muon trains the inner convolutions, at five times --lr")
     vq_weight: float = option(0.25, "weight of the VQ loss, beside the pixels' L1 + L2", low=0)
@@ -63,7 +63,7 @@ class Options(tk.TrainOptions):
     perceptual_size: int = option(224, "side at which the backbone sees the images", low=1, high=2048)
     adversarial: float = option(0.0, "the adversarial loss's gradient, as a share of the image loss's", low=0)
     adversarial_start: float = option(0.25, "share of the run before the discriminator joins in", low=0, high=0.99)
-    discriminator_lr: float = option(5e-4, "its peak rate, on the same schedule", above=0)
+    discriminator_lr: float = option(5e-4, "its peak learning rate, on the same schedule", above=0)
     revive_every: int = option(25, "steps between revivals of dead codes; 0 is never", low=0)
     hflip: bool = option(False, "mirror half of the training images")
     eval_only: bool = option(False, "train nothing: score the tokenizer of --init-from or --output-dir", free=True)
@@ -85,7 +85,7 @@ def read_options() -> Options:
         raise tk.UserError("--features scores a finished tokenizer: add --eval-only")
     if options.recipe == "sharp":
         options = tk.with_preset(options, SHARP_SMOKE if options.smoke else SHARP)
-    if options.eval_only:  # a launch config's bf16, or TF32, would move the figures
+    if options.eval_only:  # a launch config's bf16, or TF32, would move the metrics
         options = tk.with_preset(options, dict(mixed_precision="no", tf32=False))
     return options
 
@@ -223,7 +223,7 @@ def tend_codebook(run: tk.Run, options: Options, quantiser: Quantiser, hits: Ten
 def evaluate(
     accelerator: Accelerator, net: nn.Module, codes: int, batches: Iterable[tk.Batch], **measures: Callable[..., Tensor]
 ) -> dict[str, float]:
-    """PSNR is that of the whole set's squared error, on 8-bit pixels.
+    """PSNR is that of the whole dataset's squared error, on 8-bit pixels.
 
     `measures` may be `ssim`, and `features` of a reconstruction and its image, for a Fréchet distance.
     """

@@ -111,7 +111,7 @@ def with_scaler(self, *args, **kwargs):
 accelerate.Accelerator.__init__ = with_scaler
 """
 
-# Accelerate's own two trackers, over stand-ins for their packages that print what they are asked.
+# Accelerate's own two trackers, over mocks of their packages that print what they are asked.
 FAKE_TRACKERS = """
 import json, sys, types, uuid
 from unittest.mock import MagicMock

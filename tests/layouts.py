@@ -1,4 +1,4 @@
-"""One labelled set, written in the many ways in which people keep one. An image's grey level says which it is."""
+"""One labelled dataset, written in the many ways in which people keep one. An image's grey level says which it is."""
 
 import io
 import json

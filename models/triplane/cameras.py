@@ -16,7 +16,7 @@ __all__ = ["RIGS", "Rig", "camera_rays", "check_camera", "frontal_camera"]
 
 @dataclass(frozen=True)
 class Rig:
-    """Where a data set's cameras are, and how their rays are sampled. The defaults are FFHQ's."""
+    """Where a dataset's cameras are, and how their rays are sampled. The defaults are FFHQ's."""
 
     n_coarse: int = 36
     n_fine: int = 36

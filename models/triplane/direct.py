@@ -82,7 +82,7 @@ def features_at(planes: Tensor, points: Tensor) -> Tensor:
 def where_wanted(function: Callable[..., Tensor], wanted: Tensor, *inputs: Tensor, fixed_shapes: bool) -> Tensor:
     """`function` of (r, n, 3) inputs, as (r, n, outputs), and 0 outside the (r, n) `wanted`.
 
-    Picking out the wanted samples would make the host wait for a card, so with `fixed_shapes` all are computed.
+    Picking out the wanted samples would make the host wait for a GPU, so with `fixed_shapes` all are computed.
     """
     flat = [each.flatten(0, 1) for each in inputs]
     if fixed_shapes:

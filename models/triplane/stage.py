@@ -108,7 +108,7 @@ def find_up(poses: Tensor, quarter_turns: Tensor) -> Tensor:
 
 
 def camera_ring(stage: Stage, origins: Tensor) -> dict[str, float]:
-    """Stage's figures of the cameras at (views, 3) `origins`."""
+    """Stage's fields for the cameras at (views, 3) `origins`."""
     x, y, z = stage.from_world(origins).T
     azimuths = y.atan2(x).sort().values
     gaps = torch.cat([azimuths, azimuths[:1] + 2 * math.pi]).diff()

@@ -123,7 +123,7 @@ def test_imagegpt_reads_shards_and_a_classifiers_checkpoint(tmp_path):
     tokens = torch.randint(8, (2, 16))
     torch.testing.assert_close(load_imagegpt(tmp_path / "shards")(tokens), model(tokens))
     torch.testing.assert_close(load_imagegpt(tmp_path / "classifier").features(tokens), model.features(tokens))
-    assert "cannot draw" in refusal("sample_imagegpt.py", "--model", tmp_path / "classifier")
+    assert "cannot sample" in refusal("sample_imagegpt.py", "--model", tmp_path / "classifier")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""score_samples.py, and the figures behind it."""
+"""score_samples.py, and the metrics behind it."""
 
 import shutil
 
@@ -73,7 +73,7 @@ def test_every_form_of_samples_and_any_processes_give_the_same_figures(digit_fol
     def scored(samples, name, *more, processes=1):
         flags = ["--smoke", "--samples", samples, "--data", digit_folders, "--batch-size", 16, "--output-dir", name]
         output = launch(SCRIPT, *flags, *more, processes=processes, cwd=tmp_path, env={"XDG_CACHE_HOME": tmp_path})
-        assert "published figures use 50,000 samples" in output
+        assert "published results use 50,000 samples" in output
         return results(tmp_path / name)
 
     first = scored("few", "a")
@@ -151,7 +151,7 @@ def test_one_command_samples_several_guidance_scales(tmp_path):
     launch("sample_var.py", *flags, "--cfg", 0, 3, "--output-dir", tmp_path / "all", processes=2)
     assert contents(tmp_path / "all" / "cfg-0" / "samples") == before
     assert len(read_samples(str(tmp_path / "all" / "cfg-3"), None)) == 6
-    assert "several sets of samples" in refusal(SCRIPT, "--smoke", "--samples", tmp_path / "all")
+    assert "several folders of samples" in refusal(SCRIPT, "--smoke", "--samples", tmp_path / "all")
 
 
 def test_what_cannot_be_scored_is_named(tmp_path):

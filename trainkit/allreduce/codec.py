@@ -50,7 +50,7 @@ def decode(message: Tensor, bits: int, out: Tensor) -> Tensor:
 
 
 def _tiles(blocks: Tensor, message: Tensor, bits: int) -> list[tuple[Tensor, ...]]:
-    """Runs of blocks, each with views of its ranges and its codes in the message. A card takes all in one."""
+    """Runs of blocks, each with views of its ranges and its codes in the message. A GPU takes all in one."""
     count, size = blocks.shape[-2:]
     ranges = message[..., : 8 * count].view(torch.float32).unflatten(-1, (count, 2))
     packed = message[..., 8 * count : count * (8 + size * bits // 8)].unflatten(-1, (count, -1))

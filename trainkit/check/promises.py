@@ -245,7 +245,7 @@ def _ending(folder: Path) -> dict[str, Any]:
 
 
 def _difference(ours: Mapping[str, Any], theirs: Mapping[str, Any], tolerance: float) -> str | None:
-    """The first figure that differs, in words."""
+    """The first metric that differs, in words."""
     for name in {**ours, **theirs}:
         one, other = ours.get(name), theirs.get(name)
         if not _close(one, other, tolerance):

@@ -1,8 +1,8 @@
-"""Show how the scripts would read a set of images, without training.
+"""Show how the scripts would read a dataset of images, without training.
 
     python -m trainkit.data PATH [FLAGS]
 
-It prints the splits, each class's counts and what is left out, and draws some images of each class with their labels.
+It prints the splits, each class's counts and what is left out, and shows some images of each class with their labels.
 --write-table FILE also writes each image's file, label, split and group. Correct that, and give it as --label-table.
 """
 

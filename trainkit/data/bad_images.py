@@ -7,7 +7,7 @@ import numpy as np
 
 from trainkit.errors import UserError, say, say_once
 
-ALWAYS_ALLOWED = 3  # so that one file does not stop a run on a small set
+ALWAYS_ALLOWED = 3  # so that one file does not stop a run on a small dataset
 NAMED = 20  # at most; a checkpoint's progress.json lists them all
 Faults = dict[str, str]  # each image's name, and why it cannot be read
 
@@ -29,7 +29,7 @@ class Tally:
     def reporting(self, faults: Mapping[str, str], training: bool) -> "Tally":
         """This tally with `faults` added. Each image that is new to it is named."""
         known = self.training if training else self.evaluation
-        remedy = "another stands in for it" if training else "it is left out"
+        remedy = "another replaces it" if training else "it is left out"
         new = [name for name in faults if name not in known]
         for name in new[: max(0, NAMED - len(known))]:
             say(f"warning: cannot read the image {name} ({faults[name]}), so {remedy}")
@@ -49,7 +49,7 @@ def stand_ins(index: int, length: int) -> Iterator[int]:
 
 
 def with_stand_ins(is_bad: np.ndarray) -> np.ndarray:
-    """Each position, or for a bad one the first of its stand-ins that is not."""
+    """Each position, or for a bad one the first of its substitutes that is not."""
     positions = np.arange(len(is_bad))
     for index in np.flatnonzero(is_bad).tolist():
         candidates = (each for each in stand_ins(index, len(is_bad)) if not is_bad[each])

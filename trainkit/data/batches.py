@@ -43,7 +43,7 @@ Taken = TypeVar("Taken", covariant=True)
 
 
 class Examples(Protocol[Taken]):
-    """A set that hands out whole batches, such as an ImageSet."""
+    """A dataset that hands out whole batches, such as an ImageSet."""
 
     @property
     def streamed(self) -> bool: ...
@@ -71,8 +71,8 @@ def steps_asked(options: TrainOptions, per_epoch: int) -> int:
 def check_warm_up(name: str, warm_up_steps: float, total_steps: int) -> None:
     if warm_up_steps >= total_steps > 1:
         say(
-            f"warning: the warm-up of {warm_up_steps:.0f} steps outlasts the run's {total_steps}, so the rate never "
-            f"falls from its peak: lower {name}, or train for longer"
+            f"warning: the warm-up of {warm_up_steps:.0f} steps outlasts the run's {total_steps}, so the learning "
+            f"rate never falls from its peak: lower {name}, or train for longer"
         )
 
 
@@ -99,7 +99,7 @@ class Share(NamedTuple):
     """One process's part of a step."""
 
     micro_batches: list[Any]
-    faults: Faults  # the images that had stand-ins
+    faults: Faults  # the images that had substitutes
     error: str = ""  # a worker's exception would arrive wrapped in its traceback
 
 

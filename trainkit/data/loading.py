@@ -1,4 +1,4 @@
-"""From `--data` to a training and an evaluation set, saying what was understood."""
+"""From `--data` to a training and an evaluation split, saying what was understood."""
 
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ from trainkit.launch.options import DataOptions
 from trainkit.store.cache import load_cached, try_to_cache
 from trainkit.store.files import FORMAT_VERSION, cache_dir, digest
 
-DARK = 2**14  # a 16-bit set whose values stay below this has 14 bits at most
+DARK = 2**14  # a 16-bit dataset whose values stay below this has 14 bits at most
 Unread = dict[int, tuple[str, str]]  # by its position, the name and the fault of each image that cannot be read
 
 

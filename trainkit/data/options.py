@@ -17,7 +17,7 @@ def parse_options(
 ) -> Options:
     """Read the command line. A flag beats `preset`, which beats `smoke` (under --smoke), which beats the defaults.
 
-    Given alone, a --dataset-dir that holds a set is the data.
+    Given alone, a --dataset-dir that holds a dataset is the data.
     """
     options = parse_flags(kind, smoke, preset, argv)
     if not isinstance(options, DataOptions) or was_typed(options, "data") or not was_typed(options, "dataset_dir"):

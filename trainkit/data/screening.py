@@ -1,6 +1,6 @@
-"""Find the unreadable images of a set that is read from disk, so that an evaluation can leave them out.
+"""Find the unreadable images of a dataset that is read from disk, so that an evaluation can leave them out.
 
-That has to come before its pass: `gather_for_metrics` needs batches of equal size, and the set's true length.
+That has to come before its pass: `gather_for_metrics` needs batches of equal size, and the dataset's true length.
 """
 
 from collections.abc import Iterator

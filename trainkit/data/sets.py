@@ -24,16 +24,16 @@ class Batch(NamedTuple):
     images: Tensor  # (batch, 3, side, side) uint8, channels-last
     labels: Tensor  # (batch,)
     noise: Tensor  # (batch, 8): each example's own random numbers for this step; see Noise
-    indices: Tensor  # (batch,) positions in the set
+    indices: Tensor  # (batch,) positions in the dataset
 
 
 @dataclass(frozen=True)
 class ImageSet:
     items: Items
-    rows: np.ndarray  # which of the items belong to this set
+    rows: np.ndarray  # which of the items belong to this dataset
     labels: Tensor
     framing: Framing
-    pixels: Tensor | None = None  # (images, side, side, 3) uint8, unless the set is read from disk
+    pixels: Tensor | None = None  # (images, side, side, 3) uint8, unless the dataset is read from disk
     random_crop: bool = False  # the noise then places each square, as it is read
     bad: Tally = field(default_factory=Tally)  # the images that were replaced or left out
     groups: np.ndarray | None = None  # for each item, a number that its copies and its group share
@@ -59,7 +59,7 @@ class ImageSet:
     def take(self, indices: Tensor, noise: Tensor, faults: Faults | None = None) -> Batch:
         """`indices` and `noise` are on the CPU; the batch is wherever the pixels are.
 
-        Given `faults`, an image that cannot be read is noted there, and another stands in for it with its own label.
+        Given `faults`, an image that cannot be read is noted there, and another replaces it with its own label.
         """
         if self.pixels is not None:
             indices, noise = to_device((indices, noise), self.pixels.device)
@@ -91,7 +91,7 @@ class ImageSet:
         return replace(self, rows=self.rows[indices.numpy()], labels=self.labels[indices], pixels=pixels)
 
     def joined(self, other: "ImageSet") -> "ImageSet":
-        """This set followed by another subset of the same items."""
+        """This dataset followed by another subset of the same items."""
         pixels = None if self.pixels is None or other.pixels is None else torch.cat([self.pixels, other.pixels])
         rows = np.concatenate([self.rows, other.rows])
         labels = torch.cat([self.labels, other.labels])
@@ -116,7 +116,7 @@ class ImageData:
     content: str = ""  # the released name of `fingerprint`
     # Of the items of `val`, those that the model being scored was trained on. None if that cannot be told.
     trained: np.ndarray | None = None
-    manifest: Any = None  # the Roster, on the main process
+    manifest: Any = None  # the manifest, on the main process
     doubts: tuple[str, ...] = ()  # see Source
 
     @property
@@ -132,7 +132,7 @@ def load_unlabelled(
     stretch: bool = False,
     centring: Centring | None = None,
 ) -> ImageSet:
-    """An image file, or all those below a folder. The set's `items` are their paths."""
+    """An image file, or all those below a folder. The dataset's `items` are their paths."""
     files = image_files(Path(path).expanduser())
     labels = torch.zeros(len(files), dtype=torch.long)
     framing = Framing(side, resample=resample, white=white, stretch=stretch, centring=centring)

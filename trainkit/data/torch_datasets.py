@@ -1,4 +1,4 @@
-"""A user's own map-style `torch.utils.data.Dataset`, as a set that hands out whole batches."""
+"""A user's own map-style `torch.utils.data.Dataset`, as a dataset that hands out whole batches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

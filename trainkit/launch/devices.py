@@ -1,4 +1,4 @@
-"""What differs between a CPU, a CUDA card and Apple's MPS."""
+"""What differs between a CPU, a CUDA GPU and Apple's MPS."""
 
 import random
 from collections.abc import Iterator

@@ -53,13 +53,13 @@ class LaunchOptions:
 
 @dataclass
 class DataOptions(LaunchOptions):
-    """What every script that reads a set of images takes."""
+    """What every script that reads a dataset of images takes."""
 
-    data: str = option("cifar10", "a set's name, a hub id, or a folder of images or parquet files", "--data_path")
-    dataset_dir: str | None = option(None, "where named sets are kept; by default a user cache", free=True)
+    data: str = option("cifar10", "a dataset's name, a hub id, or a folder of images or parquet files", "--data_path")
+    dataset_dir: str | None = option(None, "where named datasets are kept; by default a user cache", free=True)
     image_size: int | None = option(None, "side in pixels that images are brought to", low=1, high=8192)
-    max_device_gib: float = option(2.0, "larger sets are read from disk, not held on the device", low=0, free=True)
-    workers: int = option(4, "loader processes per process, for sets read from disk", low=0, high=256, free=True)
+    max_device_gib: float = option(2.0, "larger datasets are read from disk, not held on the device", low=0, free=True)
+    workers: int = option(4, "loader processes per process, for datasets read from disk", low=0, high=256, free=True)
     _: KW_ONLY
     train_split: str | None = option(None, "the split to train on, by name or path; . is the whole folder")
     eval_split: str | None = option(None, "the split to evaluate on, by name or path; none holds out a tenth")
@@ -68,7 +68,7 @@ class DataOptions(LaunchOptions):
     label_column: str | None = option(None, "a table's column of labels; none reads the images as unlabelled")
     label_kind: Literal["classes", "several"] | None = option(None, "one class for an image, or several labels")
     group_column: str | None = option(None, "a table's column whose groups stay on one side of our split; or none")
-    hub_config: str | None = option(None, "which config of a hub set, or of a downloaded copy of one")
+    hub_config: str | None = option(None, "which config of a hub dataset, or of a downloaded copy of one")
     class_depth: int | None = option(None, "how many levels of folders name a class; by default 1", low=1, high=16)
     white_level: int | None = option(None, "the value of white in 16-bit images; by default 65535", low=1, high=2**32)
     max_bad_share: float = option(0.05, "stop if a greater share of images cannot be read", low=0, high=1, free=True)

@@ -225,7 +225,7 @@ def _load_state(run: Run, checkpoint: Path) -> None:
     try:
         # Accelerate would unpickle whatever `register_for_checkpointing` saved. This setting of torch's overrules it.
         with blame(misfit, RuntimeError, ValueError, FileNotFoundError), patch_environment(**WEIGHTS_ONLY):
-            # By way of the CPU, where a plain Adam's step counts must stay: on a card, each would be waited for.
+            # By way of the CPU, where a plain Adam's step counts must stay: on a GPU, each would be waited for.
             # Mapped, a sharded run's files are in a machine's memory once, and not once for each process.
             mapped = {"load_kwargs": {"mmap": True}} if shard_count() > 1 else {}
             with splitting(accelerator._models, accelerator._optimizers):
@@ -260,7 +260,7 @@ def _settle_gradient_buckets(prepared: nn.Module) -> None:
 
     DDP regroups them after its first backward pass. The grouping sets the order in which three or more ranks' gradients
     are added, so a resumed run's first step would round differently from the same step of an unbroken run. A pass
-    through a stand-in `forward` settles it without data, and touches no buffer and no random stream.
+    through a substitute `forward` settles it without data, and touches no buffer and no random stream.
     """
     ddp = find_ddp(prepared)
     if ddp is None:

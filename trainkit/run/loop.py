@@ -65,8 +65,8 @@ def train_batches(
 ) -> Iterator[tuple[int, MicroBatches[Any]]]:
     """Yields each step that is left, with this process's micro-batches on the device.
 
-    `examples` is one of our sets, or any map-style Dataset. A step that was stopped during its evaluation comes again
-    with no micro-batches, as it is trained already.
+    `examples` is one of our datasets, or any map-style Dataset. A step that was stopped during its evaluation comes
+    again with no micro-batches, as it is trained already.
     """
     accelerator = run.accelerator
     trained = run.progress.step

@@ -80,7 +80,7 @@ class Run:
     state: dict[str, Any] = field(default_factory=dict)  # a script's own tensors and plain values; checkpoints keep it
     new_faults: dict[str, str] = field(default_factory=dict)  # bad images that only this process knows of yet
     faults: dict[str, str] = field(default_factory=dict)  # the bad training images of this launch
-    examples: int = 0  # in the training set
+    examples: int = 0  # in the training split
     asked_to_compress: bool = False
     restored: int | None = None  # how many objects `resume` found to restore; None until it is called
     record: TrainingRecord = field(default_factory=TrainingRecord)

@@ -88,7 +88,7 @@ def locate_pretrained(name: str) -> Path:
 
 def untrained(side: int | None) -> Pretrained:
     """A tiny ViT, for --smoke."""
-    say("note: an untrained network stands in for a pretrained one, so the figures mean little")
+    say("note: an untrained network replaces a pretrained one, so the metrics mean little")
     transformers.logging.disable_progress_bar()
     side = side or 8
     sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)

@@ -1,4 +1,4 @@
-"""Using a trained classifier: which images to score it on, its figures and mistakes, and its predictions as a CSV."""
+"""Using a trained classifier: which images to score it on, its metrics and mistakes, and its predictions as a CSV."""
 
 import csv
 from collections import Counter
@@ -150,7 +150,7 @@ def shifted_views(images: Tensor, flip: bool) -> list[tuple[float, Tensor]]:
 class Answers(NamedTuple):
     """One value for each image."""
 
-    positions: Tensor  # in its set
+    positions: Tensor  # in its dataset
     labels: Tensor
     predictions: Tensor
     confidences: Tensor

@@ -1,4 +1,4 @@
-"""A frozen network's features of a set of images: computed once on all processes, and then cached."""
+"""A frozen network's features of a dataset of images: computed once on all processes, and then cached."""
 
 import hashlib
 from collections.abc import Callable
@@ -43,7 +43,7 @@ def extractor_of(model: Classifier) -> Extractor:
 def extract_features(
     accelerator: Accelerator, extractor: Extractor, images: ImageSet, batch_size: int, workers: int, key: object = None
 ) -> Tensor:
-    """(images, width) on the CPU of every process. With a `key` that identifies the set's items, they are cached.
+    """(images, width) on the CPU of every process. With a `key` that identifies the dataset's items, they are cached.
 
     Every image must be readable. Waits for all processes.
     """

@@ -28,7 +28,7 @@ INVERSE_PENALTY = 10.0  # scikit-learn's C, for features whose mean squared dist
 
 @dataclass(frozen=True)
 class FeatureSet:
-    """Stands in for an ImageSet: a batch's `images` are their features."""
+    """A substitute for an ImageSet: a batch's `images` are their features."""
 
     features: Tensor
     labels: Tensor
@@ -75,12 +75,12 @@ def filling_a_batch(examples: Labelled, batch_size: int) -> Labelled:
     copies = math.ceil(batch_size / len(examples))
     if copies == 1:
         return examples
-    say(f"note: the batch is larger than the training set, so an image may come up to {copies} times in it")
+    say(f"note: the batch is larger than the training split, so an image may come up to {copies} times in it")
     return examples.subset(torch.arange(len(examples)).repeat(copies))
 
 
 def some_of_each(examples: Labelled) -> Labelled:
-    """All of a small set. Of a large one, an equal share of MOST_IMAGES for each class, and at least ten."""
+    """All of a small dataset. Of a large one, an equal share of MOST_IMAGES for each class, and at least ten."""
     if len(examples) <= MOST_IMAGES:
         return examples
     labels = examples.labels.cpu()
@@ -91,7 +91,7 @@ def some_of_each(examples: Labelled) -> Labelled:
 
 
 def class_weights(data: ImageData) -> Tensor:
-    """(classes,): under them every class of the training set weighs the same, and an image 1 on average."""
+    """(classes,): under them every class of the training split weighs the same, and an image 1 on average."""
     labels = data.train.labels.cpu().numpy()
     present = np.unique(labels)
     weights = np.ones(len(data.classes), np.float32)

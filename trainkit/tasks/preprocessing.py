@@ -1,4 +1,4 @@
-"""What an image processor does, found by showing it test cards. Their settings differ too much to be read."""
+"""What an image processor does, found by showing it test images. Their settings differ too much to be read."""
 
 from typing import Any
 

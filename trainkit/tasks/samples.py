@@ -42,7 +42,7 @@ class Samples:
 
 
 def resume_samples(accelerator: Accelerator, folder: Path, count: int, side: int, kept: int) -> Samples:
-    """Its `done` is the first index that is left to draw. Waits for all processes."""
+    """Its `done` is the first index that is left to generate. Waits for all processes."""
     samples = Samples(accelerator, folder / UNFINISHED, count, side, min(kept, count))
     samples.done = on_main(accelerator, _read_progress, samples)
     if samples.done:
@@ -78,7 +78,7 @@ def add_samples(samples: Samples, images: Tensor) -> None:
         file.write(stored.numpy().tobytes())
         file.flush()
         os.fsync(file.fileno())
-    if samples.done < samples.count:  # a resumed job always has a batch to draw
+    if samples.done < samples.count:  # a resumed job always has a batch to generate
         write_json(samples.folder / "progress.json", {"done": samples.done})
 
 

@@ -134,7 +134,7 @@ def has_only_statistics(name: str) -> bool:
 
 
 def stored_gaussian(path: Path) -> Gaussian | None:
-    """ADM's reference files hold Inception's statistics of the whole training set, beside some of its images."""
+    """ADM's reference files hold Inception's statistics of the whole training split, beside some of its images."""
     with blame(f"cannot read {path}", OSError, ValueError, zipfile.BadZipFile), np.load(path) as arrays:
         if "mu" not in arrays or "sigma" not in arrays:
             return None
@@ -178,14 +178,14 @@ def _images_in(path: Path) -> Path:
         if (folder / UNFINISHED).exists():
             raise UserError(f"the sampler has not finished {folder}: run its command again")
     if (path / "run.json").exists():
-        raise UserError(f"{path} is a training run: draw samples with its sampler, and give that output folder")
+        raise UserError(f"{path} is a training run: generate samples with its sampler, and give that output folder")
     if (path / "grid.png").exists() and (path / "results.json").exists():
         for kept in (path / "samples.npz", path / "samples"):
             if kept.exists():
                 return kept
         raise UserError(f"{path} holds only a grid: sample again with --save png or --save npz")
     if inner := [grid.parent for grid in sorted(path.glob("*/grid.png")) if grid.with_name("results.json").exists()]:
-        raise UserError(f"{path} holds several sets of samples: give one at a time, such as {inner[0]}")
+        raise UserError(f"{path} holds several folders of samples: give one at a time, such as {inner[0]}")
     return path
 
 

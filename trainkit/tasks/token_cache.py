@@ -165,11 +165,11 @@ def _encode(
     paths = {span: folder / f"{span.start:09}.npy" for span in own_spans}
 
     def rows_digest(span: range) -> int:
-        """A set on the device leaves out or replaces its bad images, so the same positions may hold other ones."""
+        """A dataset on the device leaves out or replaces its bad images, so the same positions may hold other ones."""
         return zlib.crc32(views.images.rows[span.start : span.stop].tobytes())
 
     def stored_faults(span: range) -> dict[int, tuple[str, str]] | None:
-        """None if the shard has to be encoded: it is absent or damaged, or one of its bad images has been mended."""
+        """None if the shard has to be encoded: it is absent or damaged, or one of its bad images has been fixed."""
         cached = load_cached(paths[span], (len(span), crops, length))
         if cached is None or cached.notes.get("rows", rows_digest(span)) != rows_digest(span):
             return None

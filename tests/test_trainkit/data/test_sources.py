@@ -1,4 +1,4 @@
-"""Named sets, parquet files and the hub. Downloads come from a stand-in on loopback."""
+"""Named datasets, parquet files and the hub. Downloads come from a stand-in on loopback."""
 
 import functools
 import gzip

@@ -56,7 +56,7 @@ def _lies_elsewhere(split: str | None, data: str) -> bool:
 
 
 def _with_evaluation(source: Source, reading: Reading) -> Source:
-    """Read `--eval-split` as a set of its own, and match its classes by name."""
+    """Read `--eval-split` as a dataset of its own, and match its classes by name."""
     place = str(Path(reading.eval_split or "").expanduser().absolute())
     # Not with training's table, whose ids may well be those of other images here.
     whole = replace(reading, train_split=".", eval_split=NONE, label_table=None, hub_config=None, purpose="scoring")
@@ -96,7 +96,7 @@ def _read(data: str, dataset_dir: str | None, reading: Reading) -> Source:
 
 
 def _as_published(source: Source, name: str, reading: Reading) -> Source:
-    """A published set's splits and labels are fixed, though its test split may be left alone."""
+    """A published dataset's splits and labels are fixed, though its test split may be left alone."""
     allowed = {"train_split": ("train", "."), "eval_split": ("test", NONE) if source.val else (NONE,)}
     for option in READING_FLAGS:
         value = getattr(reading, option)

@@ -49,7 +49,7 @@ def distinct(shard: Any, label: str | None) -> tuple[list[Any], np.ndarray]:
 
 
 def has_labels(shards: Shards, label: str | None) -> bool:
-    """Hub sets hide their test labels as -1."""
+    """Hub datasets hide their test labels as -1."""
     return any(value not in (-1, None) for shard in shards for value in distinct(shard, label)[0])
 
 

@@ -114,7 +114,7 @@ def _check_no_class_is_empty(tree: Tree, train: Split, class_level: int) -> None
 
 
 def _choose_evaluation(root: Path, train: Labelled, candidates: list[Labelled], reading: Reading) -> Labelled | None:
-    """The first that has labels, if training has. Few-shot sets use all that have classes of their own."""
+    """The first that has labels, if training has. Few-shot datasets use all that have classes of their own."""
     known = set(train.classes)
     chosen = None
     for split in candidates:

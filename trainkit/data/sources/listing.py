@@ -35,7 +35,7 @@ class Source:
     classes: tuple[str, ...]  # empty for unlabelled images
     identity: str  # from names and sizes; runs that have no manifest know their data by it
     revision: str  # changes whenever a file is touched, which a fingerprint's sample can miss; it expires caches
-    unseen_classes: tuple[str, ...] = ()  # those that the set's authors reserve for few-shot evaluation
+    unseen_classes: tuple[str, ...] = ()  # those that the dataset's authors reserve for few-shot evaluation
     remarks: tuple[str, ...] = ()  # notes and warnings, to print
     doubts: tuple[str, ...] = ()  # each stops a job that needs the labels, and warns any other
     label_column: str | None = None  # if the classes are the bare values of a table's column

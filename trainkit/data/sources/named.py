@@ -1,4 +1,4 @@
-"""The sets that have a name: torchvision downloads and checks them, and scikit-learn ships the digits."""
+"""The datasets that have a name: torchvision downloads and checks them, and scikit-learn ships the digits."""
 
 import gzip
 import socket
@@ -15,7 +15,7 @@ from trainkit.data.sources.listing import Listing, Source, fingerprints
 from trainkit.data.sources.scan import is_image, walk
 from trainkit.errors import UserError, blame, one_line
 
-# Each set's torchvision class, and the folder that it makes.
+# Each dataset's torchvision class, and the folder that it makes.
 TORCHVISION = {
     "cifar10": (datasets.CIFAR10, "cifar-10-batches-py"),
     "cifar100": (datasets.CIFAR100, "cifar-100-python"),
@@ -31,7 +31,7 @@ SILENCE_SECONDS = 10  # after which a download counts as failed
 
 
 def sets_in(folder: Path) -> dict[str, Path]:
-    """The named sets that `folder` holds or is, each with the root to read it from."""
+    """The named datasets that `folder` holds or is, each with the root to read it from."""
     found = {}
     for name, (_, made) in TORCHVISION.items():
         if _has_layout(name, folder / made) or _has_archives(name, folder):

@@ -21,7 +21,7 @@ from trainkit.store.files import cache_dir, digest
 MAX_DEPTH = 16  # also ends a loop of symbolic links
 SYSTEM_NAMES = {"__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini", "$RECYCLE.BIN", "lost+found"}
 MANY_FILES = 100_000  # above this, asking for each file's size at every launch takes too long
-SAMPLE = 1024  # files that stand for a large set
+SAMPLE = 1024  # files that stand for a large dataset
 Parts = tuple[str, ...]  # a path below the scanned folder
 
 
@@ -95,7 +95,7 @@ def count(found: Iterable[Stretch]) -> int:
 
 
 def sample_of(length: int) -> np.ndarray:
-    """Positions spread evenly over a set."""
+    """Positions spread evenly over a dataset."""
     return np.unique(np.linspace(0, length - 1, min(length, SAMPLE)).astype(np.int64))
 
 
@@ -130,7 +130,7 @@ class Files(Sequence[str]):
 def measure(tree: Tree, used: Sequence[Stretch], files: Files) -> tuple[str, str, np.ndarray]:
     """The identity, revision and sizes of the used files, as `fingerprints` defines the first two.
 
-    Those of a large set are cached, until a name, a folder's time, or a sampled file's size or time changes.
+    Those of a large dataset are cached, until a name, a folder's time, or a sampled file's size or time changes.
     """
     if len(files) <= MANY_FILES:
         return _measure(tree.root, used)

@@ -122,7 +122,7 @@ def _is_called(folder: Path, file: Path, wanted: str) -> bool:
 
 
 def _choose_config(folder: Path, files: list[Path], reading: Reading) -> list[Path]:
-    """The folders above the splits are configs, which are different sets."""
+    """The folders above the splits are configs, which are different datasets."""
     configs: dict[str, list[Path]] = defaultdict(list)
     named = [file for file in files if any(map(split_word, file.relative_to(folder).parts))]
     for file in named or files:

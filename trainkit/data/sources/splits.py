@@ -231,7 +231,9 @@ def _splits_in(tree: Tree, homes: Sequence[Parts], children: dict[Parts, list[st
     inside = [stretch for stretch in tree.images if stretch.parts[:depth] in places and stretch.parts[depth:]]
     if any(split_word(stretch.parts[depth]) and stretch.parts[depth + 1 :] for stretch in inside):
         names = ["/".join(home) for home in homes]
-        raise UserError(f"{tree.root} holds several sets ({some(names)}): give one, as --data {tree.root / names[0]}")
+        raise UserError(
+            f"{tree.root} holds several datasets ({some(names)}): give one, as --data {tree.root / names[0]}"
+        )
     by_word: dict[str, Split] = {}
     for stretch in inside:
         if word := split_word(stretch.parts[depth]):

@@ -1,4 +1,4 @@
-"""A labelled set's images, pooled and sorted by class, and the split of its classes for meta-learning."""
+"""A labelled dataset's images, pooled and sorted by class, and the split of its classes for meta-learning."""
 
 import random
 import unicodedata
@@ -32,14 +32,14 @@ class Pool:
     pixels: Tensor  # (images, channels, side, side) uint8, on the device
     members: dict[str, np.ndarray]  # each class's rows; the classes are in order of first appearance
     names: tuple[str, ...]  # by label
-    reserved: tuple[str, ...]  # the classes that the set's authors keep for meta-testing
+    reserved: tuple[str, ...]  # the classes that the dataset's authors keep for meta-testing
     identity: str
     split_by_user: bool = False  # the reserved classes are those of evaluation splits, and are never trained on
     data: Any = None  # the ImageData, without its pixels
 
 
 def overrules_folder(config: Mapping[str, Any], folder: str) -> bool:
-    """Whether a data config names a set of its own, which is then meant whatever else lies in `--dataset-dir`."""
+    """Whether a data config names a dataset of its own, which is then meant whatever else lies in `--dataset-dir`."""
     dataset = config.get("dataset")
     if config.get("input_type") == "vector":
         return True
@@ -55,7 +55,7 @@ def read_pool(accelerator: Accelerator, request: DataRequest, config: MetaConfig
     data = load_data(accelerator, request, config.x_w, **settings)
     if data.train.pixels is None or data.val.pixels is None:
         gib = (len(data.train) + len(data.val)) * 3 * config.x_w**2 / 2**30
-        raise UserError(f"episodes are drawn from memory, and --data takes {gib:.1f} GiB: raise --max-device-gib")
+        raise UserError(f"episodes are sampled from memory, and --data takes {gib:.1f} GiB: raise --max-device-gib")
     pixels = torch.cat([data.train.pixels, data.val.pixels])
     if config.x_c == 1:
         luma = torch.tensor(LUMA, device=pixels.device)
@@ -99,7 +99,7 @@ def counts_that_fit(
     if tasks < min(config.tasks, 2 if config.classifies else 1):
         sizes = " and ".join(str(len(side)) for side in sides(2))
         raise UserError(
-            f"the classes are too few for any episode ({sizes} to draw from): "
+            f"the classes are too few for any episode ({sizes} to sample from): "
             "meta-training and meta-testing need two each, so add classes, or change the class lists"
         )
     faults, counts = [], {}

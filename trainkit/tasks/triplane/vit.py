@@ -45,7 +45,7 @@ class VitOptions(TrainOptions):
     decoder_lr_mul: float = option(1.0, "factor on the field decoder's learning rate", above=0)
     c_scale: float = option(1.0, "factor on the camera that conditions the tokens; 0 is off", low=0)
     chunk: int = option(2048, "rays marched at a time; 0 is all", low=0, free=True)
-    learning_rate: float = option(1e-3, "Adam's rate; in a fit it falls by a cosine", "--lr", above=0)
+    learning_rate: float = option(1e-3, "Adam's learning rate; in a fit it falls by a cosine", "--lr", above=0)
     max_steps: int | None = common("max_steps", None, "--fit-steps")
     epochs: float = common("epochs", None)
     data: str = option("scene", "what to fit: scene, or a folder or zip with a dataset.json", "--data_path")
