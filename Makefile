@@ -37,7 +37,7 @@ OLDEST := .venv-torch-$(TORCH)
 
 $(OLDEST)/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install -r requirements.txt "torch==$(TORCH)" "accelerate==1.15.*" "transformers==5.17.*"
+	$(OLDEST)/bin/pip install -r requirements.txt "torch==$(TORCH)" "accelerate==1.15.*" "transformers==5.21.*"
 	touch $@
 
 test-oldest: $(OLDEST)/.installed

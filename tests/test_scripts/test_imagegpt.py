@@ -17,7 +17,7 @@ from models.sampling import draw
 from trainkit.tasks.imagegpt import load_imagegpt, read_palette, save_imagegpt
 
 SCRIPT = "pretrain_imagegpt.py"
-WIDTH = 27  # three heads of 9, whose square root no release of transformers rounds
+WIDTH = 24  # three heads of 8, whose square root transformers before 5.21 rounds down
 
 
 @pytest.fixture

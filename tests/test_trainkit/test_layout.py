@@ -11,7 +11,8 @@ from released import RELEASES
 
 import trainkit
 
-LAYERS = dict(errors=1, seeds=1, aliases=1, launch=2, store=2, allreduce=2, data=3, run=4, tasks=5, check=5, released=6)
+LAYERS = dict(errors=1, seeds=1, aliases=1, version=1, launch=2, store=2, allreduce=2, data=3, run=4, tasks=5, check=5)
+LAYERS |= dict(released=6)
 
 
 def imported(file):

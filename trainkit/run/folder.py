@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,6 +38,7 @@ from trainkit.store.cache import is_writable
 from trainkit.store.files import FORMAT_VERSION, publish, read_json, remove_drafts, write_json
 from trainkit.store.pictures import plot_curves
 from trainkit.store.weights import class_name, config_of, model_fingerprint
+from trainkit.version import VERSION
 
 OUR_NAMES = ("metrics.jsonl", "results.json", "checkpoints", "model", "best", "finished", "pictures", "logs", DRAFTS)
 LIBRARIES = ("torch", "torchvision", "accelerate", "transformers", "datasets", "safetensors", "numpy", "pillow")
@@ -150,8 +151,9 @@ def _claim(run: Run, manifest: Roster | None, asked: Mapping[str, Any]) -> bool:
         "history": history_of(run, stored),
         "total_steps": run.total_steps,
         "precision": real_precision(run.accelerator),
-        "versions": {name: version(name) for name in LIBRARIES},
-        "git_commit": _git_commit(),
+        "versions": {"accelerate-vision": VERSION} | {name: version(name) for name in LIBRARIES},
+        "git_commit": _git_commit(Path(sys.argv[0]).resolve().parent),
+        "library_commit": _library_commit(),
     }
     write_json(path, description)
     if manifest and not read_roster(folder):
@@ -206,12 +208,20 @@ def _keep_finished(run: Run, steps: int) -> None:
     say(f"extending a finished run; its model and results are kept in {target}")
 
 
-def _git_commit() -> str | None:
+def _git_commit(here: Path) -> str | None:
     if shutil.which("git") is None:
         return None
-    here = Path(sys.argv[0]).resolve().parent
     answer = subprocess.run(["git", "-C", here, "rev-parse", "HEAD"], capture_output=True, text=True)
     return answer.stdout.strip() or None
+
+
+def _library_commit() -> str | None:
+    """That of accelerate-vision itself, in a checkout or installed from a git URL. A copied script has its own."""
+    root = Path(__file__).resolve().parents[2]
+    if (root / ".git").exists():
+        return _git_commit(root)
+    origins = (each.read_text("direct_url.json") for each in distributions(name="accelerate-vision", path=[str(root)]))
+    return json.loads(next(origins, None) or "{}").get("vcs_info", {}).get("commit_id")
 
 
 def keep_best(run: Run, metric: str, *, higher_is_better: bool) -> None:

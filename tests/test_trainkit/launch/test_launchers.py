@@ -114,6 +114,7 @@ def test_the_installed_package_runs_without_a_checkout(tmp_path, route):
     source, target = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "tests", "*.egg-info", "__pyc*"))
     pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    commit = None
     if route == "wheel":
         command(*pip, "wheel", *offline, "--wheel-dir", tmp_path, source)
         (package,) = tmp_path.glob("*.whl")
@@ -121,6 +122,7 @@ def test_the_installed_package_runs_without_a_checkout(tmp_path, route):
         for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
             command("git", *words, cwd=source)
         package = f"git+{source.as_uri()}"
+        commit = command("git", "rev-parse", "HEAD", cwd=source).strip()
     command(*pip, "install", *offline, "--target", target, package)
     shutil.rmtree(source)
 
@@ -131,6 +133,9 @@ def test_the_installed_package_runs_without_a_checkout(tmp_path, route):
     env = {"PYTHONPATH": str(target), "PATH": f"{target / 'bin'}{os.pathsep}{os.environ['PATH']}"}
     command("train_cifar.py", *SHORT, "--output-dir", "run", cwd=tmp_path, env=env)
     assert results(tmp_path / "run")["steps"] == 3
+    stored = results(tmp_path / "run", "run.json")
+    assert (target / f"accelerate_vision-{stored['versions']['accelerate-vision']}.dist-info").exists()
+    assert stored["library_commit"] == commit
     if route == "wheel":
         use_beside_own_folders(target, tmp_path / "project")
 

@@ -20,7 +20,7 @@ from trainkit.errors import UserError
 from trainkit.store.files import digest
 
 LOOSE = ""  # a released name
-GET_HEIF = "HEIC photos need `pip install pillow-heif`"
+GET_HEIF = "HEIC photos need the extra `heic`, or `pip install pillow-heif`"
 
 
 def image_files(path: Path) -> list[Path]:

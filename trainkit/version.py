@@ -1,0 +1,3 @@
+"""The version of accelerate-vision, which pyproject.toml reads and every run records."""
+
+VERSION = "0.2.0"
