@@ -19,11 +19,17 @@ from tqdm import tqdm
 
 import trainkit as tk
 from models.triplane.direct import Planes, PlanesConfig
-from models.triplane.fusion import TRUNCATION, surface_colours
 from models.triplane.model import Triplane
 from trainkit import option
 from trainkit.tasks.triplane.mesh_files import write_mesh
-from trainkit.tasks.triplane.meshes import density_surface, field_colours, fused_surface, measure_mesh, simplified
+from trainkit.tasks.triplane.meshes import (
+    density_surface,
+    field_colours,
+    fused_surface,
+    measure_mesh,
+    shot_colours,
+    simplified,
+)
 from trainkit.tasks.triplane.shots import SavedCameras, orbit_cameras, read_cameras, shoot, with_photos
 from trainkit.tasks.triplane.showing import Scene, orbit_pixels, save_gif, scene_of
 
@@ -83,7 +89,7 @@ def make_mesh(options: Options, scene: Scene, saved: SavedCameras | None, device
         if saved and options.model:
             shots = with_photos(shots, scene.stage, options.model, options.data)
         mesh = fused_surface(shots, options.mesh_resolution)
-        paint = partial(surface_colours, shots, TRUNCATION * 2 / options.mesh_resolution)
+        paint = partial(shot_colours, shots, options.mesh_resolution)
     else:
         tk.say("surface: a level of the density; --surface fused is often cleaner")
         mesh = density_surface(scene, options.mesh_resolution, device)

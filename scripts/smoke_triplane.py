@@ -38,7 +38,7 @@ from trainkit.tasks.triplane.vit import (
 )
 
 PRECISION_TOLERANCE = 0.02  # mean difference of pixels in [-1, 1]
-FIT_ONLY = ("data", "init_from", "grad_accum", "quantization_bits", "stop_after", "rays", "orbit")
+FIT_ONLY = ("data", "init_from", "grad_accum", "quantization_bits", "powersgd_rank", "stop_after", "rays", "orbit")
 CAPTIONS = [["ray-traced"], ["volume-rendered:", "should look alike"], ["the model,", "barely trained"], ["its depth"]]
 
 

@@ -78,6 +78,7 @@ def all_checks(root, gpus):
         launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", processes]
         checks.append(task_check(root, "nccl", triplane, launcher=launcher))
         checks.append(task_check(root, "nccl-hook", cifar[:1], *fp16, "--quantization-bits", 4, launcher=launcher))
+        checks.append(task_check(root, "nccl-powersgd", cifar[:1], *bf16, "--powersgd-rank", 4, launcher=launcher))
         sharded = dict(launcher=launcher, ACCELERATE_USE_FSDP="true")
         checks.append(task_check(root, "nccl-sharded", [*var_alone, imagegpt[0]], *bf16, "--grad-accum", 2, **sharded))
     return checks + [Check(f"bench-{name}", [Launch(["-m", "benchmarks", name])], alone=True) for name in tasks]

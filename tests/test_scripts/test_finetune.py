@@ -154,6 +154,21 @@ def test_a_frozen_backbone_sees_each_image_once_and_stays_as_it_was(photos, tmp_
     ]
 
 
+def test_the_fast_recipe_adapts_batch_norm_and_leaves_the_first_layers_alone(photos, tmp_path):
+    flags = ["--model", saved("resnet", tmp_path / "base"), "--data", photos, "--recipe", "fast", "--ema", 0.5]
+    launch(SCRIPT, *flags, "--max-steps", 4, "--output-dir", tmp_path / "one", "--grad-accum", 2)
+    launch(SCRIPT, *flags, "--max-steps", 4, "--output-dir", tmp_path / "two", "--stop-after", 1, processes=2)
+    launch(SCRIPT, *flags, "--max-steps", 4, "--output-dir", tmp_path / "two", processes=2)
+    assert_same_weights(tmp_path / "one", tmp_path / "two", tolerance=1e-3)
+    before, after = load_file(tmp_path / "base" / "model.safetensors"), weights(tmp_path / "one")
+    moved = {name for name in before if "classifier" not in name and not torch.allclose(before[name], after[name])}
+    assert "resnet.embedder.embedder.convolution.weight" not in moved
+    assert "resnet.encoder.stages.1.layers.0.layer.0.convolution.weight" in moved
+    assert {name for name in before if "running_mean" in name} <= moved
+    launch(SCRIPT, "--eval-only", "--model", tmp_path / "one", "--data", photos, "--output-dir", tmp_path / "again")
+    assert results(tmp_path / "again")["loss"] == pytest.approx(results(tmp_path / "one")["loss"], rel=1e-4)
+
+
 def test_each_option_changes_the_loss_and_balance_is_the_mean_over_classes(photos, tmp_path):
     flags = ["--smoke", "--data", photos, "--max-steps", 1, "--batch-size", 40]
     losses = []

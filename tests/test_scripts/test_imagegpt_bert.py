@@ -1,6 +1,7 @@
 """ImageGPT's BERT objective, and the joint loss for fine-tuning."""
 
 import sys
+from ast import literal_eval
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 from launching import ROOT, command, launch, refusal, results
+from PIL import Image
 from PIL.Image import Resampling
+from torchvision.transforms.functional import pil_to_tensor
 
 import trainkit as tk
 from models.imagegpt import ImageGPT, ImageGPTConfig
@@ -110,4 +113,7 @@ def test_joint_fine_tuning_keeps_the_promises_and_its_model_card_works(run, digi
     assert not torch.equal(load_imagegpt(tuned).lm_head.weight, load_imagegpt(run).lm_head.weight)
     snippet = (tuned / "README.md").read_text().split("```")[1].removeprefix("python")
     snippet = snippet.replace("PATH_OR_ID_OF_THIS_MODEL", str(tuned)).replace("photo.jpg", f"{digit_folders}/0/0.png")
-    assert command(sys.executable, "-c", snippet).startswith("[{'label': '0'")
+    best = literal_eval(command(sys.executable, "-c", snippet))[0]
+    pixels = pil_to_tensor(Image.open(digit_folders / "0" / "0.png").convert("RGB"))
+    score, label = build_classifier(open_pretrained(str(tuned)))(pixels[None])[0].softmax(0).max(0)
+    assert best == {"label": str(label.item()), "score": pytest.approx(score.item(), abs=1e-4)}

@@ -17,6 +17,7 @@ import trainkit as tk
 from models.triplane.direct import Planes
 from trainkit.check.promises import Trial, exact_metrics, exact_resume, same_training
 from trainkit.tasks.triplane.capture import read_capture
+from trainkit.tasks.triplane.photos import find_inputs
 from trainkit.tasks.triplane.sparse import sparse_depths
 from trainkit.tasks.triplane.views import ViewReading
 
@@ -90,6 +91,15 @@ def test_the_same_command_keeps_its_cameras(posed):
     before = (posed / "transforms.json").stat().st_mtime_ns
     launch(SCRIPT, "--data", posed.parent / "photos", "--features", 1000, "--output-dir", posed)
     assert (posed / "transforms.json").stat().st_mtime_ns == before
+
+
+def test_photos_are_taken_in_the_order_of_their_numbers_wherever_the_output_lies(tmp_path):
+    photos = tmp_path / "photos"
+    for name in ("a10.jpg", "a9.jpg", "masks/a9.png", "posed/cameras.png", "posed/.pose_photos-output"):
+        (photos / name).parent.mkdir(exist_ok=True)
+        (photos / name).touch()
+    for output in (tmp_path, photos / "posed"):
+        assert [file.name for file in find_inputs(photos, output)] == ["a9.jpg", "a10.jpg"]
 
 
 def test_a_sideways_video_gives_its_sharp_frames_with_their_true_poses(tmp_path):

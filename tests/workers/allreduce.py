@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.allreduce.hook import Compression, quantised_allreduce
+from trainkit.allreduce.powersgd import low_rank_allreduce
 
 # Equal sizes, so that collectives paired wrongly would go unnoticed by gloo, and awkward ones.
 SHAPES = [(32, 64)] * 8 + [(33, 37), (1, 1025), (2000,), (5, 5), (8, 16, 3, 3)]
@@ -38,11 +39,16 @@ def exchange(steps, overflow_at=None, rescale=False, **settings):
 
     def counting(state, bucket):
         buckets.add(bucket.index())
-        return quantised_allreduce(state, bucket)
+        return (low_rank_allreduce if state.rank else quantised_allreduce)(state, bucket)
 
     ddp.register_comm_hook(state, counting)
     for step in range(steps):
         inputs.append([torch.randn(shape) + 3 for shape in SHAPES])
+        if state.rank:  # nothing, once DDP has settled its buckets; and then matrices of rank one
+            ones = [torch.outer(torch.arange(shape[0]).cos(), torch.ones(shape[1:]).flatten()) for shape in SHAPES]
+            inputs[-1] = [
+                (step > 1) * (1 + dist.get_rank()) * each.view(shape) for each, shape in zip(ones, SHAPES, strict=True)
+            ]
         if step == overflow_at and dist.get_rank() == 1:
             inputs[-1][0][0, 0], inputs[-1][1][-1, -1] = torch.inf, torch.nan
         model.zero_grad()
@@ -63,6 +69,7 @@ if __name__ == "__main__":
     cases |= {f"stochastic {bits}": exchange(4, bits=bits, stochastic=True) for bits in range(1, 9)}
     cases |= {f"feedback {bits}": exchange(40, bits=bits, feedback=True, rescale=bits == 2) for bits in (1, 2)}
     cases["overflow"] = exchange(4, overflow_at=2, bits=3, feedback=True)
+    cases["PowerSGD"] = exchange(3, bits=32, rank=1)
     torch.save(cases, f"{sys.argv[1]}/{dist.get_rank()}.pt")
     dist.barrier()
     dist.destroy_process_group()

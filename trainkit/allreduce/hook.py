@@ -22,6 +22,7 @@ from trainkit.allreduce.codec import decode, encode
 from trainkit.seeds import derive_seed
 
 MIN_QUANTISED = 1024  # smaller parameters, and biases and norms of any size, are sent exactly
+FACTORS = "powersgd.safetensors"  # in a checkpoint
 
 
 @dataclass
@@ -39,6 +40,8 @@ class Compression:
     residuals: dict[str, Tensor] = field(default_factory=dict)  # unscaled, so that a new loss scale cannot skew them
     bytes_per_step: int = 0  # sent by this rank in the last step
     transfers: list["_Transfer"] = field(default_factory=list)
+    rank: int = 0  # of PowerSGD's approximation, for that hook
+    factors: dict[str, Tensor] = field(default_factory=dict)  # PowerSGD's, which are the same on every process
 
 
 @dataclass
@@ -168,6 +171,8 @@ def save_residuals(state: Compression, folder: Path) -> None:
     """They differ between ranks, so each writes its own."""
     if state.feedback:
         save_file(state.residuals, folder / f"residuals_{dist.get_rank()}.safetensors")
+    if state.factors and dist.get_rank() == 0:
+        save_file(state.factors, folder / FACTORS)
 
 
 def load_residuals(state: Compression, folder: Path) -> None:
@@ -175,6 +180,8 @@ def load_residuals(state: Compression, folder: Path) -> None:
     device = next(iter(state.names)).device
     files = sorted(folder.glob("residuals_*.safetensors"), key=lambda file: int(file.stem.rpartition("_")[2]))
     state.residuals = {}
+    if (folder / FACTORS).exists():
+        state.factors = {name: factor.to(device) for name, factor in load_file(folder / FACTORS).items()}
     for file in files[dist.get_rank() :: dist.get_world_size()]:
         for name, residual in load_file(file).items():
             state.residuals[name] = residual.to(device) + state.residuals.get(name, 0)

@@ -124,9 +124,10 @@ def same_training(trial: Trial, processes: int = 2, *more: object) -> Verdict:
     """Compares the processes with one that has as many micro-batches, and with one that has the batch whole."""
     options = read_json(trial.unbroken(1) / "run.json")["options"]
     remarks = []
-    if options["quantization_bits"] != 32:
+    if options["quantization_bits"] != 32 or options.get("powersgd_rank"):
         remarks.append("gradients were sent exactly, as quantised ones depend on the number of processes")
-        trial = replace(trial, flags=[*trial.flags, "--quantization-bits", 32], scratch=trial.scratch / "exact")
+        exact = ["--quantization-bits", 32, "--powersgd-rank", 0]
+        trial = replace(trial, flags=[*trial.flags, *exact], scratch=trial.scratch / "exact")
     spread = trial.launch(f"other-{processes}", processes, *more) if more else trial.unbroken(processes)
     count = read_json(spread / "results.json")["micro_batches"]
     accumulated = trial.launch(f"accumulated-{count}", 1, "--grad-accum", count)

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainkit.errors import UserError, exit_on_error, say, say_once
 from trainkit.launch.environment import processes_asked_for
 from trainkit.launch.fsdp_config import adopt_fsdp_config, shard_count
-from trainkit.launch.options import LaunchOptions, TrainOptions, flag
+from trainkit.launch.options import LaunchOptions, TrainOptions, compression_flag, flag
 
 # The others wait in a barrier while one process downloads and decodes; NCCL's ten minutes are too few for that.
 TIMEOUT = timedelta(hours=2)
@@ -83,8 +83,8 @@ def accelerator_settings(
         asked = os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1")
         if asked not in ("1", str(options.grad_accum)):
             raise UserError(f"the launcher asks for {asked} accumulation steps: give the script --grad-accum {asked}")
-        if shard_count() > 1 and options.quantization_bits != 32:
-            raise UserError("--quantization-bits compresses DDP's gradients, and not FSDP's: drop it, or do not shard")
+        if shard_count() > 1 and (compressing := compression_flag(options)):
+            raise UserError(f"{compressing} compresses DDP's gradients, and not FSDP's: drop it, or do not shard")
         settings["gradient_accumulation_steps"] = options.grad_accum
         if mode := os.environ.get("ACCELERATE_DYNAMO_MODE"):
             os.environ["ACCELERATE_DYNAMO_MODE"] = compile_mode(mode, options)

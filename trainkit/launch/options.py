@@ -97,6 +97,7 @@ class TrainOptions(DataOptions):
         "auto", "carry rounding errors into the next step; auto is on at 1 to 3 bits with nearest rounding"
     )
     _: KW_ONLY
+    powersgd_rank: int = option(0, "send gradients as PowerSGD's factors of this rank; 0 is off", low=0, high=1024)
     project: str | None = option(None, "the trackers' project; by default the run folder's name", free=True)
     run_name: str | None = option(None, "the run's name in that project", free=True)
 
@@ -109,6 +110,13 @@ def common(name: str, default: Any, *aliases: str) -> Any:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def compression_flag(options: TrainOptions) -> str | None:
+    """The flag by which gradients are compressed, if they are."""
+    if options.powersgd_rank:
+        return "--powersgd-rank"
+    return None if options.quantization_bits == 32 else "--quantization-bits"
 
 
 def training_options(options: LaunchOptions) -> dict[str, Any]:

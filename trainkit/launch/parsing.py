@@ -146,6 +146,10 @@ def _check_bounds(options: LaunchOptions) -> None:
 
 
 def _check_quantization(options: TrainOptions) -> None:
+    if options.powersgd_rank and (options.quantization_bits != 32 or options.error_feedback == "off"):
+        raise UserError(
+            "--powersgd-rank takes the place of --quantization-bits, and always has error feedback: drop one"
+        )
     if options.quantization_bucket_size % 8:
         raise UserError(f"--quantization-bucket-size must be a multiple of 8, not {options.quantization_bucket_size}")
     if (options.quantization_bits, options.quantization_rounding, options.error_feedback) == (1, "stochastic", "on"):

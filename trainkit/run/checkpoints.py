@@ -173,6 +173,9 @@ def resume(run: Run, prepared: nn.Module, *others: nn.Module) -> None:
     """
     for net in (prepared, *others):
         _settle_gradient_buckets(net)
+    if run.compression:  # that pass went through the hook
+        run.compression.residuals.clear()
+        run.compression.factors.clear()
     checkpoint = on_main(run.accelerator, newest_checkpoint, run.folder, True)
     if checkpoint is not None:
         run.progress = _read_progress(run, checkpoint)

@@ -1,29 +1,39 @@
-"""Turn the quantisation options into a hook on a prepared model."""
+"""Turn the compression options into a hook on a prepared model."""
 
 from torch import Tensor, nn
 
 from trainkit.allreduce.hook import Compression, quantised_allreduce
+from trainkit.allreduce.powersgd import low_rank_allreduce
 from trainkit.errors import UserError, say
 from trainkit.launch.job import find_ddp
+from trainkit.launch.options import compression_flag
 from trainkit.run.state import Run
 
 
 def compress_gradients(run: Run, prepared: nn.Module) -> None:
-    """Send gradients in `--quantization-bits` bits. Call it after `prepare` and before `resume`."""
+    """Apply `--quantization-bits` or `--powersgd-rank`. Call it after `prepare` and before `resume`."""
     run.asked_to_compress = True
     options = run.options
     bits = options.quantization_bits
     ddp = find_ddp(prepared)
-    if bits == 32:
+    if not compression_flag(options):
         if options.dist_backend == "cgx":
             say("note: --dist-backend cgx compresses only with --quantization-bits 1 to 8; gradients are sent exactly")
         return
     if ddp is None:
-        say("note: one process sends no gradients, so --quantization-bits changes nothing")
+        say(f"note: one process sends no gradients, so {compression_flag(options)} changes nothing")
         return
     names: dict[Tensor, str] = {parameter: name for name, parameter in run.model.named_parameters()}
     if any(parameter not in names for parameter in ddp.parameters()):
         raise UserError("tk.compress_gradients takes only the model that tk.start_run was given: drop the other call")
+
+    if options.powersgd_rank:
+        if run.accelerator.scaler:
+            raise UserError("--powersgd-rank cannot follow fp16's loss scale: give --mixed-precision bf16, or no")
+        run.compression = Compression(names, bits, feedback=True, seed=options.seed, rank=options.powersgd_rank)
+        ddp.register_comm_hook(run.compression, low_rank_allreduce)
+        say(f"gradients: PowerSGD of rank {options.powersgd_rank}")
+        return
 
     stochastic = options.quantization_rounding == "stochastic"
     feedback = options.error_feedback == "on"

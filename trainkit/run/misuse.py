@@ -8,6 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 from trainkit.errors import UserError, blame, say, say_once
 from trainkit.launch.fsdp_config import shard_count
 from trainkit.launch.job import on_main
+from trainkit.launch.options import compression_flag
 from trainkit.run.checkpoints import check_nothing_else_is_sharded, count_checkpointed
 from trainkit.run.metrics import start_logs
 from trainkit.run.state import Run
@@ -18,8 +19,8 @@ def check_set_up(run: Run) -> None:
     """Before the first step."""
     if shard_count() > 1:
         _check_sharding(run)
-    if run.options.quantization_bits != 32 and not run.asked_to_compress:
-        say("warning: --quantization-bits does nothing, since the script does not call tk.compress_gradients(run, net)")
+    if (compressing := compression_flag(run.options)) and not run.asked_to_compress:
+        say(f"warning: {compressing} does nothing, since the script does not call tk.compress_gradients(run, net)")
     if run.save_model is save_model:
         with blame("the model's config cannot be saved as config.json", TypeError):
             json.dumps(config_of(run.model))

@@ -57,6 +57,27 @@ def test_with_feedback_nothing_is_lost_even_as_the_loss_scale_changes(ranks, cas
         assert owed.norm() < given.norm() / 40  # less than one step's gradient
 
 
+def test_powersgd_delivers_a_mean_of_its_own_rank_whole_even_after_zeros(ranks):
+    for step in range(3):
+        shares = zip(*(rank["PowerSGD"]["inputs"][step] for rank in ranks), strict=True)
+        means = [sum(each) / len(ranks) for each in shares]
+        torch.testing.assert_close(ranks[0]["PowerSGD"]["outputs"][step], means, rtol=0, atol=1e-4)
+
+
+def test_powersgd_resumes_exactly_and_trains_alike_on_other_processes(tmp_path):
+    flags = ["--smoke", "--max-steps", 6, "--norm", "group", "--width", 16, "--lr", 0.01, "--powersgd-rank", 2]
+    launch(SCRIPT, *flags, "--output-dir", tmp_path / "whole", processes=4)
+    launch(SCRIPT, *flags, "--output-dir", tmp_path / "4", "--stop-after", 3, processes=4)
+    shutil.copytree(tmp_path / "4", tmp_path / "2")
+    for processes, tolerance in [(4, 0), (2, 1e-4)]:
+        launch(SCRIPT, *flags, "--output-dir", tmp_path / str(processes), processes=processes)
+        assert_same_weights(tmp_path / "whole", tmp_path / str(processes), tolerance)
+    trained = [value for name, value in weights(tmp_path / "2").items() if name.endswith(("weight", "bias"))]
+    factors = [2 * (len(each) + each[0].numel()) for each in trained]
+    sent = [part if 2 * part < each.numel() else each.numel() for part, each in zip(factors, trained, strict=True)]
+    assert results(tmp_path / "2")["bytes_sent_per_step"] == 4 * sum(sent)
+
+
 def test_one_ranks_overflow_reaches_all_and_does_not_linger(ranks):
     for rank in ranks:
         overflowed, after = rank["overflow"]["outputs"][2:]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.triplane.fusion import POINTS_AT_ONCE, Shot, fuse
+from models.triplane.fusion import POINTS_AT_ONCE, TRUNCATION, Shot, fuse, surface_colours
 from trainkit.errors import UserError, import_extra
 from trainkit.tasks.triplane.mesh_files import write_mesh
 from trainkit.tasks.triplane.showing import Scene
@@ -99,6 +99,10 @@ def measure_mesh(mesh: Mesh, points: Tensor | None, camera_distance: float) -> d
         gaps, _ = KDTree(sample_surface(mesh, 500_000, seed=0)[0]).query(points.numpy())
         metrics["points_on_mesh"] = (gaps < NEAR_THE_MESH * camera_distance).mean()
     return metrics
+
+
+def shot_colours(shots: list[Shot], resolution: int, points: Tensor, normals: Tensor) -> Tensor:
+    return surface_colours(shots, TRUNCATION * 2 / resolution, points, normals)
 
 
 def field_colours(scene: Scene, points: Tensor, normals: Tensor) -> Tensor:

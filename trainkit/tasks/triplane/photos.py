@@ -1,6 +1,7 @@
 """A folder of photos, or a video, as upright JPEG files that COLMAP and every other tool read alike."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,8 @@ from PIL import ExifTags, Image
 
 from models.triplane.cameras import Rig, orbit_cameras
 from models.triplane.scene import trace_table
-from trainkit.data.images import BadImage, open_image
+from trainkit.data.images import HEIC, BadImage, can_read_heic, open_image
+from trainkit.data.sources.folders import GET_HEIF
 from trainkit.data.sources.scan import is_image, walk
 from trainkit.errors import UserError, blame, import_extra, say
 from trainkit.store.files import checksum, digest
@@ -32,21 +34,24 @@ class Photo(NamedTuple):
 
 
 def find_inputs(path: Path, output: Path) -> list[Path]:
-    """The photos in and below a folder, apart from its masks/ and any earlier output; or one video."""
+    """The photos in and below a folder, with 2 before 10, but not its masks/ or earlier output; or one video."""
     if path.is_file() and not is_image(path):
         return [path]
     if not path.is_dir():
         raise UserError(f"--data {path} should be a folder of photos, or a video")
-    files = sorted(walk(path))
-    posed = [file.parent for file in files if file.name == "sparse_pc.ply" and file.parent != path]
-    left_out = [folder.resolve() for folder in (path / "masks", output, *posed)]
-    files = [file for file in files if not any(map(file.resolve().is_relative_to, left_out))]
+    if path.resolve() == output.resolve():
+        raise UserError(f"the next launch would take the output for photos: give --output-dir {path / 'posed'}")
+    files = sorted(walk(path), key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
+    marks = [path / "masks", *(mark.parent for mark in path.glob("*/**/.pose_photos-output"))]
+    files = [file for file in files if not any(map(file.is_relative_to, marks))]
     photos = list(filter(is_image, files))
     videos = [file for file in files if file.suffix.lower() in VIDEOS]
     if len(videos) == 1 and not photos:
         return videos
     if videos:
         say(f"warning: {len(videos)} videos in the folder are not used. To use one, give --data {videos[0]}")
+    if not can_read_heic() and any(file.suffix.lower() in HEIC for file in photos):
+        raise UserError(GET_HEIF)
     if len(photos) > MOST_PHOTOS:
         raise UserError(
             f"{path} holds {len(photos):,} photos, and the limit is {MOST_PHOTOS:,}: choose those of one scene"

@@ -19,6 +19,7 @@ from models.triplane.direct import Planes
 from models.triplane.model import Triplane
 from models.triplane.render import draws, render
 from models.triplane.stage import Stage, orbit_rays
+from trainkit.aliases import lookup
 from trainkit.store.files import replacing
 from trainkit.store.pictures import plot_captioned
 
@@ -160,3 +161,6 @@ def save_gif(frames: Tensor, path: Path) -> None:
     first, *rest = map(Image.fromarray, pixels)
     with replacing(path) as draft:
         first.save(draft, save_all=True, append_images=rest, duration=100, loop=0)
+
+
+__getattr__ = lookup(__name__)  # released names that have moved

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from trainkit.aliases import lookup
 from trainkit.data.images import EXTENSIONS
 from trainkit.data.sets import hold_out
 from trainkit.data.sources.scan import is_image, walk
@@ -155,3 +156,6 @@ def _found_by_name(listed: list[Path], root: Path) -> dict[Path, Path]:
 def _clear_winner(scores: Counter[Path]) -> Path | None:
     best = scores.most_common(2)
     return best[0][0] if len(best) == 1 or (best and best[0][1] > best[1][1]) else None
+
+
+__getattr__ = lookup(__name__)  # released names that have moved
