@@ -30,7 +30,7 @@ from trainkit.allreduce.hook import Compression, quantised_allreduce
 from trainkit.allreduce.powersgd import low_rank_allreduce
 from trainkit.data.batches import global_batch
 
-METHODS = ["exact", "fp16", "PowerSGD 4", "4 bits", "2 bits", "1 bit"]
+METHODS = ["exact", "fp16", "PowerSGD 4", "PowerSGD 16", "4 bits", "2 bits", "1 bit"]
 
 
 def with_hook(method: str, model: ResNet) -> DistributedDataParallel:
@@ -54,8 +54,8 @@ def training(method: str, seed: int, data: tk.ImageData, options: argparse.Names
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=1e-4, fused=True)
     for step in count(1):
         optimizer.param_groups[0]["lr"] = options.lr * max(0, 1 - (step - 1) / options.steps)
-        whole = global_batch(seed, step, len(data.train), options.batch_size)
-        batch = data.train.take(*(each.chunk(2)[dist.get_rank()] for each in whole))
+        indices, noise = global_batch(seed, step, len(data.train), options.batch_size)
+        batch = data.train.take(indices.chunk(2)[dist.get_rank()], noise.chunk(2)[dist.get_rank()])
         F.cross_entropy(net(batch.images), batch.labels).backward()
         optimizer.step()
         optimizer.zero_grad()

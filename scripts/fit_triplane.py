@@ -169,7 +169,8 @@ def main() -> None:
                 loss = F.mse_loss(shaded.colour, rays.colours / 255)
                 penalty = options.smoothness * shaded.roughness + CLEARING * shaded.haze
                 if guides:
-                    depth_loss = model.depth_losses(*guides, skip, samples).sum() / (GUIDED_SHARE * len(rays.colours))
+                    depth_losses = model.depth_losses(**guides._asdict(), skip=skip, samples=samples)
+                    depth_loss = depth_losses.sum() / (GUIDED_SHARE * len(rays.colours))
                     penalty = penalty + options.depth_weight * depth_loss
                     tk.record(run, depth_loss=depth_loss)
                 accelerator.backward(loss + penalty)

@@ -43,21 +43,23 @@ def _look_up(shot: Shot, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def fuse(shots: list[Shot], side: int) -> tuple[Tensor, Tensor]:
-    """Two (side, side, side): the mean distance in front of the surface, in [-1, 1], and how many shots gave one."""
+    """Two (side, side, side): the mean distance in front of the surface, in [-1, 1], and where that is known.
+
+    One shot must see a cell, and several must point at it: at the rim of a capture, nothing pins the depth down.
+    """
     ticks = ((2 * torch.arange(side) + 1) / side - 1).to(shots[0].depth.device)
-    sums, counts = [], []
+    slabs = []
     for some in ticks.split(max(1, POINTS_AT_ONCE // side**2)):
         points = torch.cartesian_prod(some, ticks, ticks)
-        sums.append(points.new_zeros(len(points)))
-        counts.append(points.new_zeros(len(points)))
+        slabs.append(points.new_zeros(3, len(points)))
         for shot in shots:
             chosen, in_front, _ = _look_up(shot, points)
             distances = in_front / (TRUNCATION * 2 / side)
             seen = distances > -1
-            sums[-1].index_add_(0, chosen, torch.where(seen, distances.clamp(max=1), 0))
-            counts[-1].index_add_(0, chosen, seen.float())
-    count = torch.cat(counts).view(side, side, side)
-    return torch.cat(sums).view_as(count) / count.clamp(min=1), count
+            votes = torch.stack([distances.clamp(max=1).where(seen, 0), seen, ~distances.isnan()])
+            slabs[-1].index_add_(1, chosen, votes)
+    total, seeing, pointing = torch.cat(slabs, 1).view(3, side, side, side)
+    return total / seeing.clamp(min=1), (seeing > 0) & (pointing >= (3 if len(shots) >= 10 else 2))
 
 
 def surface_colours(shots: list[Shot], tolerance: float, points: Tensor, normals: Tensor) -> Tensor:

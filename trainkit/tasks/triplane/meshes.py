@@ -53,9 +53,8 @@ def density_surface(scene: Scene, resolution: int, device: torch.device) -> Mesh
 
 
 def fused_surface(shots: list[Shot], resolution: int) -> Mesh:
-    """Only what several cameras saw, as one cannot tell depth, and two barely can. Loose bits are dropped."""
-    distances, counts = (each.cpu().numpy() for each in fuse(shots, resolution))
-    known = counts >= (3 if len(shots) >= 10 else 2)
+    """An open surface, where the shots know it, without loose bits."""
+    distances, known = (each.cpu().numpy() for each in fuse(shots, resolution))
     if not (known & (distances < 0)).any() or not (known & (distances > 0)).any():
         raise UserError(NOTHING_SOLID)
     mesh = _marched(np.where(known, -distances, 1), 0, 1)

@@ -78,7 +78,7 @@ def read_photos(files: list[Path], root: Path, masks: Path | None) -> Iterator[P
         except BadImage as error:
             say(f"warning: {name} is left out, as it cannot be read ({error.reason})")
             continue
-        tags = {}
+        tags: dict[int, Any] = {}
         with suppress(Exception), Image.open(file) as opened:  # damaged EXIF does not spoil the image
             found = dict(opened.getexif()) | opened.getexif().get_ifd(ExifTags.IFD.Exif)
             tags = {tag: str(found[tag]) for tag in CAMERA_TAGS if tag in found}

@@ -146,11 +146,11 @@ def _found_by_name(listed: list[Path], root: Path) -> dict[Path, Path]:
 
     claims: dict[Path, Counter[Path]] = defaultdict(Counter)
     for path in lost:
-        if file := _clear_winner(Counter({file: likeness(path, file) for file in by_name[path.name]})):
-            claims[file][path] = likeness(path, file)
+        if best := _clear_winner(Counter({file: likeness(path, file) for file in by_name[path.name]})):
+            claims[best][path] = likeness(path, best)
     taken = {os.path.abspath(path) for path in listed}
     free = [file for file in claims if os.path.abspath(file) not in taken]
-    return {path: file for file in free if (path := _clear_winner(claims[file]))}
+    return {owner: file for file in free if (owner := _clear_winner(claims[file]))}
 
 
 def _clear_winner(scores: Counter[Path]) -> Path | None:
