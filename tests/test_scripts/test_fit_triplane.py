@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -13,13 +14,15 @@ from launching import command, launch, refusal, results
 from PIL import Image
 
 import trainkit as tk
-from models.triplane.cameras import RIGS, frontal_camera
+from models.triplane.cameras import RIGS, frontal_camera, orbit_path
 from models.triplane.direct import Planes, PlanesConfig
 from models.triplane.lookup import plane_products
+from models.triplane.model import Triplane, TriplaneConfig
 from models.triplane.scene import render_scene, trace_scene
-from models.triplane.stage import Stage, orbit_rays
+from models.triplane.stage import Stage, orbit_camera, orbit_rays, pixel_rays
 from trainkit.tasks.triplane.capture import read_capture
 from trainkit.tasks.triplane.rays import find_stage, rays_of
+from trainkit.tasks.triplane.showing import scene_of
 
 SCRIPT = "fit_triplane.py"
 PLAIN = dict(w=24, h=16, fl_x=30, fl_y=30, cx=12, cy=8)
@@ -207,6 +210,18 @@ def test_a_released_vit_fit_is_rendered_and_meshed(format_1, tmp_path):
     launch("render_triplane.py", "--smoke", "--model", tmp_path / "run", "--size", 33, "--output-dir", tmp_path / "out")
     assert Image.open(tmp_path / "out" / "orbit.gif").size == (3 * 66, 3 * 33)
     assert "nothing solid" in refusal("render_triplane.py", "--smoke", "--mesh")
+
+
+def test_a_vits_rays_for_fusion_see_what_its_picture_does():
+    sizes = {**asdict(RIGS["shapenet"]), "image_size": 8}
+    scene = scene_of(Triplane(TriplaneConfig(**sizes)))
+    with torch.no_grad():
+        picture = scene.picture(1, 8, 8)
+        camera = orbit_path(RIGS["shapenet"], 8, True)[1, :12].view(3, 4).double()
+        pose = scene.stage.pose_from_world(camera).float()
+        colour, _ = scene.cast(*pixel_rays(pose, orbit_camera(scene.stage, 0, 8)[1]))
+    torch.testing.assert_close(colour, picture.colour, atol=1e-4, rtol=0)
+    torch.testing.assert_close((picture.points - pose[:, 3]).norm(dim=1) * 0.8, picture.depth)
 
 
 def test_cameras_that_cannot_see_the_scene_get_a_warning(sphere, tmp_path):

@@ -149,6 +149,14 @@ def test_a_colmap_model_gives_the_same_views_as_its_transforms(posed, tmp_path, 
             assert ours.lens[:6] == pytest.approx(theirs.lens[:6])
 
 
+def test_a_colmap_model_of_cameras_alone_is_fitted_without_a_depth_loss(posed, tmp_path):
+    shutil.copytree(posed / "images", tmp_path / "images")
+    model = pycolmap.Reconstruction(posed / "colmap" / "sparse" / "0")
+    model.delete_all_points2D_and_points3D()
+    model.write_text(tmp_path)
+    assert sparse_depths(*capture_of(tmp_path)[:2]) == (None, None)
+
+
 def test_points_and_masks_are_options_for_another_tools_file(posed, tmp_path, capsys):
     """Whose coordinates need not be those of the COLMAP model."""
     other = shutil.copytree(posed, tmp_path / "other")

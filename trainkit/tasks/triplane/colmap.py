@@ -56,9 +56,10 @@ def transform_matrix(image: Any) -> list[list[float]]:
     return [*pose.tolist(), [0.0, 0.0, 0.0, 1.0]]
 
 
-def _sightings(image: Any) -> Sightings:
-    seen = image.get_observation_points2D()
-    flat = image.camera.cam_from_img(np.array([point.xy for point in seen]).reshape(-1, 2))
+def _sightings(image: Any) -> Sightings | None:
+    if not (seen := image.get_observation_points2D()):
+        return None
+    flat = image.camera.cam_from_img(np.array([point.xy for point in seen]))
     directions = F.normalize(F.pad(torch.from_numpy(flat), (0, 1), value=1), dim=1)
     is_finite = directions.isfinite().all(1)
     return Sightings(torch.tensor([point.point3D_id for point in seen]).long()[is_finite], directions[is_finite])
