@@ -213,7 +213,7 @@ def test_a_released_vit_fit_is_rendered_and_meshed(format_1, tmp_path):
 
 
 def test_a_vits_rays_for_fusion_see_what_its_picture_does():
-    sizes = {**asdict(RIGS["shapenet"]), "image_size": 8}
+    sizes = {**asdict(RIGS["shapenet"]), "image_size": 8, "holds_tokens": True, "patch": 1, "width": 32}
     scene = scene_of(Triplane(TriplaneConfig(**sizes)))
     with torch.no_grad():
         picture = scene.picture(1, 8, 8)

@@ -26,7 +26,7 @@ STRIPS_ACROSS = 24
 FAR_WORSE = 7  # dB below the median view
 NOTICEABLE = 0.05  # share of the photos' variance, below which a view is good however the others do
 UNEXPLAINED = 0.15  # and above which a whole fit is bad
-SHORT_FIT = 200  # steps, in which right cameras may not get below that either
+SHORT_FIT = 100  # steps, in which right cameras may not get below that either
 NAMES_SHOWN = 10
 
 
@@ -110,7 +110,10 @@ def judge_fit(model: Planes, rays: RaySet, views: list[View], skip: bool, steps:
             f"cameras may be wrong, or something moved. To leave them out, give --skip-views {named(poor)}"
         )
     if unexplained > UNEXPLAINED:
-        cause = "the poses or focal lengths are likely wrong: see any warning above, or find them with pose_photos.py"
-        cause = f"either it is too short, or {cause}" if steps < SHORT_FIT else cause
-        say(f"warning: the fit leaves {unexplained:.0%} of its own training views' variance unexplained, so {cause}")
+        fault = f"the fit leaves {unexplained:.0%} of its own training views' variance unexplained"
+        if steps < SHORT_FIT:
+            say(f"note: {fault}. After so few steps that may be normal, or else the poses are wrong")
+        else:
+            advice = "see any warning above, or find them with pose_photos.py"
+            say(f"warning: {fault}, so the poses or focal lengths are likely wrong: {advice}")
     return {"train_psnr": psnr(error), "unexplained": unexplained, "poor_views": [view.name for view in poor]}
