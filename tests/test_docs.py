@@ -4,6 +4,7 @@ import re
 import runpy
 from dataclasses import fields
 from functools import cache
+from importlib import import_module
 
 import pytest
 from launching import ROOT
@@ -46,7 +47,7 @@ def test_each_command_has_only_its_scripts_own_flags(page):
 def test_each_flag_belongs_to_some_program(page):
     tools = [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("trainkit/*/__main__.py"), ROOT / "trainkit/launch/parsing.py"]
     known = {*LAUNCHERS_FLAGS.split(), *quoted_flags(*tools)}.union(*map(flags_of, SCRIPTS))
-    known |= {dashed(spec.name) for spec in fields(runpy.run_module("trainkit.data.__main__")["Options"])}
+    known |= {dashed(spec.name) for spec in fields(import_module("trainkit.data.__main__").Options)}
     assert {dashed(flag) for flag in re.findall(FLAG, page.read_text())} - known == set()
 
 

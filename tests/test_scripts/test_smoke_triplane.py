@@ -107,7 +107,9 @@ def test_a_folder_is_fitted_and_reads_the_same_however_it_was_saved(folder, tmp_
     windows = [[name.replace("/", "\\"), camera] for name, camera in reversed(labels)]
     (folder / "dataset.json").write_text(json.dumps({"labels": windows}), "utf-8-sig")
     for path in (folder, shutil.make_archive(tmp_path / "views", "zip", folder)):
-        torch.testing.assert_close(vars(read_views(path, 16, 1)), vars(clean))
+        views = read_views(path, 16, 1)
+        torch.testing.assert_close((views.images, views.cameras), (clean.images, clean.cameras))
+        assert views.names == clean.names
 
 
 @pytest.mark.parametrize(
