@@ -1,4 +1,4 @@
-"""How far one dataset of features is from another. Nothing here holds a matrix of all pairs.
+"""How far one set of features is from another. Nothing here holds a matrix of all pairs.
 
 Axes: n samples, m reference images, d features.
 """

@@ -14,7 +14,7 @@ has the results.
 import math
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -47,11 +47,21 @@ from trainkit.tasks.several_labels import label_matrix, label_names
 HEAD_RATE = 5e-3
 BACKBONE_RATE = 2.5e-4
 BATCH_NORM_RATE = 1.5e-3  # for a backbone with batch norm, which gains little at the other
-# --recipe fast, by whether there is batch norm: the epochs, the share of frozen layers, and the backbone's step.
-FAST = {True: (6, 0.25, 1e-2), False: (2, 0.5, 1e-3)}
 WARM_UP = 0.1  # of the run
 GROUPS = ("head", "backbone")  # of parameters
 AUGMENTATIONS = ("crop_scale", "flip", "rand_augment", "mixup")
+
+
+class FastRecipe(NamedTuple):
+    epochs: int
+    frozen_share: float  # of the backbone's layers
+    backbone_rate: float  # as BACKBONE_RATE
+
+
+def fast_recipe(model: Classifier) -> FastRecipe:
+    if model.batch_norms:
+        return FastRecipe(epochs=6, frozen_share=0.25, backbone_rate=1e-2)
+    return FastRecipe(epochs=2, frozen_share=0.5, backbone_rate=1e-3)
 
 
 @dataclass
@@ -113,7 +123,7 @@ def peak_rates(options: Options, model: Classifier) -> list[float]:
     has_batch_norm = any("running_mean" in name for name in model.state_dict())
     share = BATCH_NORM_RATE if has_batch_norm else BACKBONE_RATE
     if options.recipe == "fast":
-        share = FAST[bool(model.batch_norms)][2]
+        share = fast_recipe(model).backbone_rate
     head = options.learning_rate or HEAD_RATE * typical_size(model.head_parameters())
     backbone = options.backbone_lr or share * typical_size(model.backbone_parameters())
     return [head, backbone]
@@ -202,10 +212,11 @@ def train(accelerator: Accelerator, options: Options) -> None:
         add_pixel_head(model, source.weights)
     adapting = nn.ModuleList()
     if options.recipe == "fast":
-        epochs, frozen_share, _ = FAST[bool(model.batch_norms)]
-        options = tk.with_preset(options, dict(epochs=epochs))
-        model.freeze_first(frozen_share)
-        if adapting.extend(model.batch_norms):
+        recipe = fast_recipe(model)
+        options = tk.with_preset(options, dict(epochs=recipe.epochs))
+        model.freeze_first(recipe.frozen_share)
+        adapting.extend(model.batch_norms)
+        if model.batch_norms:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     total_steps, steps_per_epoch = tk.run_length(options, max(len(data.train), options.batch_size))
     if options.recipe == "fast":

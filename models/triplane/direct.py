@@ -113,9 +113,8 @@ class Planes(nn.Module):
 
     def density(self, planes: Tensor, points: Tensor) -> Tensor:
         """The density planes, and (p, 3) points on them -> (p, 1)."""
-        return (
-            (plane_products(planes, points).sum(1, keepdim=True) + FIRST_LOG_DENSITY).clamp(max=MAX_LOG_DENSITY).exp()
-        )
+        logs = plane_products(planes, points).sum(1, keepdim=True) + FIRST_LOG_DENSITY
+        return logs.clamp(max=MAX_LOG_DENSITY).exp()
 
     def colour(self, planes: Tensor, points: Tensor, directions: Tensor) -> Tensor:
         """The colour planes, and two (p, 3) -> (p, 3)."""
@@ -231,8 +230,7 @@ class Planes(nn.Module):
         colours = where_wanted(colour, wanted, points, directions[:, None].expand_as(points), fixed_shapes=fixed)
         # The samples that are left out take on the mean colour of the others, and with no others the sky's.
         sky = F.grid_sample(self.sky, directions[None, None, None], align_corners=True)[0, :, 0, 0].T
-        mean = ((weights[:, None] * colours.mT.contiguous()).sum(2) + 1e-6 * sky) / (
-            weights.sum(1, keepdim=True) + 1e-6
-        )
+        weighted = (weights[:, None] * colours.mT.contiguous()).sum(2)
+        mean = (weighted + 1e-6 * sky) / (weights.sum(1, keepdim=True) + 1e-6)
         roughness = self.density_planes.roughness() + self.colour_planes.roughness()
         return Shaded(sky.lerp(mean, opacity), depth, opacity[:, 0], roughness, haze)

@@ -25,12 +25,15 @@ def find_model(folder: Path) -> Path | None:
     return next((file.parent for file in files if os.path.isfile(file)), None)
 
 
+def placed_images(reconstruction: Any) -> list[Any]:
+    """pycolmap's images that have a pose, by name. Each keeps its model alive."""
+    return sorted((image for image in reconstruction.images.values() if image.has_pose), key=lambda image: image.name)
+
+
 def posed_images(model: Path) -> list[Any]:
-    """pycolmap's images, by name. Each keeps its model alive."""
     pycolmap = import_extra("pycolmap", "capture")
     with blame(f"cannot read the COLMAP model {model}", ValueError, RuntimeError, IndexError, MemoryError):
-        images = pycolmap.Reconstruction(model).images.values()
-    return sorted((image for image in images if image.has_pose), key=lambda image: image.name)
+        return placed_images(pycolmap.Reconstruction(model))
 
 
 def lens_settings(camera: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from models.triplane.stage import Stage, find_up
 from trainkit.errors import import_extra
 from trainkit.store.files import publish, write_json
 from trainkit.store.pictures import new_figure, save_figure
-from trainkit.tasks.triplane.colmap import lens_settings, transform_matrix
+from trainkit.tasks.triplane.colmap import lens_settings, placed_images, transform_matrix
 from trainkit.tasks.triplane.transforms import OUR_MARK
 
 OUTPUTS = ("images", "masks", "colmap", "sparse_pc.ply", "cameras.png", "transforms.json")
@@ -26,16 +26,12 @@ def load_colmap(seed: int) -> Any:
     return pycolmap
 
 
-def _placed(model: Any) -> list[Any]:
-    return sorted((image for image in model.images.values() if image.has_pose), key=lambda image: image.name)
-
-
 def write_model(model: Any, originals: dict[str, str], folder: Path) -> set[str]:
     """Returns the names of the images that have a camera."""
     (folder / "colmap" / "sparse" / "0").mkdir(parents=True)
     model.write(folder / "colmap" / "sparse" / "0")  # a PLY file cannot say which photos show a point
     model.export_PLY(folder / "sparse_pc.ply")
-    images = _placed(model)
+    images = placed_images(model)
     lenses = [lens_settings(image.camera) for image in images]
     is_shared = all(lens == lenses[0] for lens in lenses)
     top = lenses[0] if is_shared else {"camera_model": lenses[0]["camera_model"]}
@@ -61,7 +57,7 @@ def publish_outputs(work: Path, folder: Path) -> None:
 
 def draw_cameras(model: Any, path: Path) -> None:
     """The points in their colours and an arrow for each camera, from above and from the side."""
-    poses = flipped(torch.tensor([transform_matrix(image)[:3] for image in _placed(model)], dtype=torch.float64))
+    poses = flipped(torch.tensor([transform_matrix(image)[:3] for image in placed_images(model)], dtype=torch.float64))
     axes = Stage(up=tuple(find_up(poses, torch.zeros(len(poses))).tolist())).axes().numpy()
     origins, forward = (poses[:, :, column].numpy() @ axes.T for column in (3, 2))
     drawn = list(model.points3D.values())[:: 1 + model.num_points3D() // POINTS_DRAWN]
