@@ -33,8 +33,8 @@ from trainkit.data.batches import global_batch
 METHODS = ["exact", "fp16", "PowerSGD 4", "PowerSGD 16", "4 bits", "2 bits", "1 bit"]
 
 
-def with_hook(method: str, model: ResNet) -> DistributedDataParallel:
-    net = DistributedDataParallel(model, gradient_as_bucket_view=True)
+def with_hook(method: str, model: ResNet, bucket_cap_mb: float | None) -> DistributedDataParallel:
+    net = DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=bucket_cap_mb)
     names: dict[torch.Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     if method == "fp16":
         net.register_comm_hook(None, default_hooks.fp16_compress_hook)
@@ -50,7 +50,8 @@ def training(method: str, seed: int, data: tk.ImageData, options: argparse.Names
     """Yields the model after each step of train_cifar.py's SGD, with a linear schedule and no augmentation."""
     torch.manual_seed(seed)
     model = ResNet(ResNetConfig(data.classes, width=options.width))
-    net = with_hook(method, model.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    net = with_hook(method, model, options.ddp_bucket_cap_mb)
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=1e-4, fused=True)
     for step in count(1):
         optimizer.param_groups[0]["lr"] = options.lr * max(0, 1 - (step - 1) / options.steps)
@@ -122,6 +123,7 @@ def main() -> None:
     parser.add_argument("--data", default="fashion-mnist", help="a dataset that is on this machine already")
     parser.add_argument("--methods", nargs="+", default=METHODS, help="the first is the baseline")
     parser.add_argument("--width", type=int, default=32, help="channels of the first stage; ResNet-18 has 64")
+    parser.add_argument("--ddp-bucket-cap-mb", type=float, default=2, help="for every method; DDP's own is 25")
     parser.add_argument("--batch-size", type=int, default=64, help="over both processes")
     parser.add_argument("--lr", type=float, default=0.03, help="the first learning rate")
     parser.add_argument("--steps", type=int, default=300, help="in a run")

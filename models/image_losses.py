@@ -1,22 +1,32 @@
-"""The two losses that make a tokenizer sharp: a perceptual one, and VQGAN's adversarial one (Esser et al. 2021).
+"""The losses that make a tokenizer sharp: a perceptual one, and an adversarial one, whose discriminator reads pixels
+(Esser et al. 2021) or a frozen network's features (Sauer et al. 2021).
 
 Images are (b, 3, side, side) in [-1, 1].
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-__all__ = ["Discriminator", "PerceptualLoss", "adaptive_weight", "fooling_loss", "hinge_loss"]
+__all__ = [
+    "Discriminator",
+    "FirstStage",
+    "PerceptualLoss",
+    "adaptive_weight",
+    "feature_discriminator",
+    "fooling_loss",
+    "hinge_loss",
+]
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)  # what hub backbones expect
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
-class PerceptualLoss(nn.Module):
-    """The cosine distance between a frozen backbone's features of two batches, over its layers and places."""
+class _Frozen(nn.Module):
+    """A pretrained backbone, which sees the images at `side`."""
 
     mean: Tensor
     std: Tensor
@@ -28,9 +38,16 @@ class PerceptualLoss(nn.Module):
         self.register_buffer("mean", torch.tensor(IMAGENET_MEAN).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(IMAGENET_STD).view(3, 1, 1))
 
-    def features(self, images: Tensor) -> list[Tensor]:
+    def pixel_values(self, images: Tensor) -> Tensor:
         pixels = F.interpolate(images / 2 + 0.5, self.side, mode="bilinear")
-        return self.backbone(pixel_values=(pixels - self.mean) / self.std, output_hidden_states=True).hidden_states[1:]
+        return (pixels - self.mean) / self.std
+
+
+class PerceptualLoss(_Frozen):
+    """The cosine distance between a frozen backbone's features of two batches, over its layers and places."""
+
+    def features(self, images: Tensor) -> list[Tensor]:
+        return self.backbone(pixel_values=self.pixel_values(images), output_hidden_states=True).hidden_states[1:]
 
     def forward(self, images: Tensor, targets: Tensor) -> Tensor:
         distances = []
@@ -57,6 +74,31 @@ class Discriminator(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """-> (b, patches), above 0 for what it takes to be real."""
         return self.layers(images).flatten(1).float()
+
+
+class FirstStage(_Frozen):
+    """A timm ResNet's features at a quarter of `side`. Deeper ones cost more, and gave no better samples."""
+
+    def __init__(self, resnet: Any, side: int) -> None:
+        super().__init__(nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool, resnet.layer1), side)
+        self.channels = resnet.feature_info[1]["num_chs"]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.backbone(self.pixel_values(images)).float()
+
+
+def feature_discriminator(channels: int, width: int) -> nn.Module:
+    """(b, channels, y, x) -> (b, regions). A verdict is a mean over 8 x 8 places, and does not depend on the batch."""
+    return nn.Sequential(
+        nn.GroupNorm(1, channels),
+        nn.Conv2d(channels, width, 1),
+        nn.LeakyReLU(0.2),
+        nn.Conv2d(width, width, 3, stride=2, padding=1),
+        nn.LeakyReLU(0.2),
+        nn.Conv2d(width, 1, 1),
+        nn.AvgPool2d(4, ceil_mode=True),
+        nn.Flatten(),
+    )
 
 
 def hinge_loss(real: Tensor, fake: Tensor) -> Tensor:

@@ -40,6 +40,7 @@ class VQVAEConfig:
     quant_resi: float = 0.5  # the refined share of a scale's output
     beta: float = 0.25  # the weight of the commitment loss
     using_znorm: bool = False  # choose codes by cosine, not distance
+    light: bool = False  # the encoder and decoder of light_vqvae.py
 
     @property
     def stride(self) -> int:

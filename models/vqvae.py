@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from models.light_vqvae import light_decoder, light_encoder
 from models.pixels import to_pixels
 from models.quantiser import Quantised, Quantiser, VQVAEConfig
 
@@ -125,11 +126,11 @@ class VQVAE(nn.Module):
         super().__init__()
         self.config = config
         width = config.z_channels
-        self.encoder = Encoder(config)
-        self.decoder = Decoder(config)
+        self.encoder = light_encoder(config) if config.light else Encoder(config)
+        self.decoder = light_decoder(config) if config.light else Decoder(config)
         self.quantize = Quantiser(config)
-        self.quant_conv = conv(width, width)
-        self.post_quant_conv = conv(width, width)
+        self.quant_conv = nn.Identity() if config.light else conv(width, width)
+        self.post_quant_conv = nn.Identity() if config.light else conv(width, width)
 
     def encode(self, images: Tensor) -> Quantised:
         """images: (b, 3, side, side), pixels in [0, 255] of any dtype."""
@@ -141,9 +142,17 @@ class VQVAE(nn.Module):
         """(b, z, p, p) -> (b, 3, side, side), about [-1, 1] and not clamped."""
         return self.decoder(self.post_quant_conv(f_hat))
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Quantised]:
+    def forward(self, images: Tensor, noise: float = 0.0) -> tuple[Tensor, Quantised]:
+        """Each image's f_hat gets Gaussian noise, of a random level up to `noise` times the batch's deviation.
+
+        A decoder that has learned to remove it also removes the errors of tokens that were sampled independently.
+        """
         quantised = self.encode(images)
-        return self.decode(quantised.f_hat), quantised
+        f_hat = quantised.f_hat
+        if noise:
+            levels = noise * f_hat.std() * torch.rand(len(f_hat), 1, 1, 1, device=f_hat.device)
+            f_hat = f_hat + levels * torch.randn(f_hat.shape, device=f_hat.device)
+        return self.decode(f_hat), quantised
 
     @torch.no_grad()
     def paint(self, f_hat: Tensor) -> Tensor:

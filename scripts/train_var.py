@@ -2,8 +2,7 @@
 """Train VAR (Tian et al. 2024), which generates an image scale by scale, on the tokens of a frozen VQVAE.
 
     python scripts/train_var.py --smoke
-    python scripts/train_var.py --data fashion-mnist --vae runs/TOKENIZER --cache-crops 1 --mid_reso 1 \\
-        --depth 3 --bs 64 --ep 1 --tblr 6e-3 --alng 0.1
+    python scripts/train_var.py --data cifar10 --vae runs/TOKENIZER --recipe small
     accelerate launch --config_file accelerate_configs/8gpu.yaml scripts/train_var.py \\
         --data_path imagenet --depth=16 --bs=768 --ep=200 --fp16=1 --alng=1e-3 --wpe=0.1
 
@@ -47,6 +46,9 @@ MAX_LOSS_SCALE = 2.0**15
 
 @dataclass
 class Options(tk.TrainOptions):
+    recipe: Literal["official", "small", "small-gpu"] = option(
+        "official", "small is for a few minutes on a CPU, and small-gpu for half an hour on a GPU"
+    )
     smoke: bool = common("smoke", False, "--local_debug")
     batch_size: int = common("batch_size", 768, "--bs")
     grad_accum: int = common("grad_accum", 1, "--ac")
@@ -100,12 +102,20 @@ class Options(tk.TrainOptions):
 
 
 SMOKE = dict(data="digits", depth=2, batch_size=64, epochs=3, tblr=1e-2, alng=0.1, mid_reso=1.0)
+SMALL = dict(depth=2, optimizer="muon", cache_crops=1, mid_reso=1.0, batch_size=16, max_steps=3600, eval_every=3600)
+SMALL_GPU = SMALL | dict(depth=8, cache_crops=2, hflip=True, drop_path=0.1, twd=0.05, muon_lr=0.01)
+SMALL_GPU |= dict(batch_size=128, max_steps=30_000, eval_every=2000)
+RECIPES: dict[str, dict] = {"official": {}, "small": SMALL, "small-gpu": SMALL_GPU}
 MUON = dict(sche="hold0.4", alng=1.0, twd=0.0)
 MUON_ADAMW_RATE = 3e-3  # of the other parameters at depth 2. It falls as the root of the width
 
 
 def read_options() -> Options:
     options = tk.parse_options(Options, SMOKE)
+    recipe = RECIPES[options.recipe]
+    if options.smoke:
+        recipe = {name: value for name, value in recipe.items() if name not in (*SMOKE, "max_steps", "eval_every")}
+    options = tk.with_preset(options, recipe)
     if options.optimizer == "adamw":
         if tk.was_typed(options, "muon_lr"):
             raise tk.UserError("--muon-lr needs --optimizer muon")
@@ -115,7 +125,7 @@ def read_options() -> Options:
     if options.init_from and not tk.was_typed(options, "muon_lr"):
         tk.say(f"warning: --muon-lr {options.muon_lr} is for training from nothing: to fine-tune, lower it too")
     rate = {} if tk.was_typed(options, "tblr") else dict(tlr=MUON_ADAMW_RATE * (2 / options.depth) ** 0.5)
-    return tk.with_preset(options, MUON | rate)
+    return tk.with_preset(options, MUON | rate | recipe)
 
 
 def start(options: Options) -> Accelerator:

@@ -2,19 +2,18 @@
 """Train the multi-scale VQVAE whose tokens VAR (Tian et al. 2024) learns to predict.
 
     python scripts/train_vqvae.py --smoke
-    python scripts/train_vqvae.py --data cifar10 --max-steps 1500 --recipe sharp
+    python scripts/train_vqvae.py --data cifar10 --recipe small
     python scripts/train_vqvae.py --data cifar10 --eval-only --init-from runs/NAME --features inception
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/train_vqvae.py --data my_photos \\
         --init-from vae_ch160v4096z32.pth --pn 256 --learning-rate 2e-5 --recipe sharp
 
-The defaults are a small tokenizer for 32-pixel images, trained on pixel error. --recipe sharp adds a perceptual and an
-adversarial loss. Give the finished run to train_var.py as --vae. The same command resumes a stopped run, and
-docs/tokenizer.md has the results.
+The defaults train the official architecture, at a small size, on pixel error. --recipe sharp adds a perceptual and an
+adversarial loss. --recipe small gives the best samples in a few minutes on a CPU. Give the finished run to
+train_var.py as --vae. The same command resumes a stopped run, and docs/tokenizer.md has the results.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -22,32 +21,46 @@ import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
-from transformers import AutoModel, logging
 
 import trainkit as tk
 from models.codebook import count_uses, revive_codes, track_usage
-from models.distances import frechet_distance, gaussian_of
-from models.image_losses import Discriminator, PerceptualLoss, adaptive_weight, fooling_loss, hinge_loss
+from models.image_losses import (
+    Discriminator,
+    FirstStage,
+    PerceptualLoss,
+    adaptive_weight,
+    feature_discriminator,
+    fooling_loss,
+    hinge_loss,
+)
 from models.muon import MuonAdamW
-from models.pixels import psnr, squared_errors, ssim, to_pixels
+from models.pixels import ssim
 from models.quantiser import Quantiser, VQVAEConfig
-from models.var_recipe import code_usage
 from models.vqvae import VQVAE
 from trainkit import common, option
 from trainkit.tasks.classification import unseen_images
+from trainkit.tasks.tokenizer import (
+    LEAST_RESNET_SIDE,
+    RESNET,
+    evaluate,
+    load_first_stage,
+    load_perceptual_loss,
+    scale_by_scale,
+)
 from trainkit.tasks.var import load_vqvae, locate_tokenizer, parse_scales
 
 LEVELS = {2: (1, 2), 4: (1, 2, 4), 8: (1, 2, 2, 4), 16: (1, 1, 2, 2, 4), 32: (1, 1, 2, 2, 4, 4)}  # 16 is the official
-SIZES = ("stride", "ch", "vocab_size", "z_channels", "image_size")  # options that --init-from brings
+SIZES = ("light", "stride", "ch", "vocab_size", "z_channels", "image_size")  # options that --init-from brings
 
 
 @dataclass
 class Options(tk.TrainOptions):
-    recipe: Literal["pixels", "sharp"] = option("pixels", "sharp sets --perceptual, --adversarial and muon")
+    recipe: Literal["pixels", "sharp", "small", "small-gpu"] = option("pixels", "other defaults, as above")
     batch_size: int = common("batch_size", 32)
     epochs: float = common("epochs", 10.0)
     init_from: str | None = option(None, "a run or a .pth file to fine-tune; it brings its own sizes")
     pn: str | None = option(None, "scales, as 1_2_3_4, or 256; by default from --image-size", "--patch-nums")
+    light: bool = option(False, "an encoder and a decoder without norms or attention, which learn sooner")
     stride: Literal[2, 4, 8, 16, 32] = option(8, "pixels per token of the last scale; officially 16", "--patch-size")
     ch: int = option(16, "channels at full resolution; officially 160", "--width", low=4, high=1024)
     res_blocks: int = option(1, "residual blocks in each level; officially 2", low=1, high=16)
@@ -58,10 +71,13 @@ class Options(tk.TrainOptions):
     )
     optimizer: Literal["adam", "muon"] = option("adam", "muon trains the inner convolutions, at five times --lr")
     vq_weight: float = option(0.25, "weight of the VQ loss, beside the pixels' L1 + L2", low=0)
+    latent_noise: float = option(0.0, "the most noise on the decoder's input in training, relative to it", low=0)
     perceptual: str | None = option(None, "a backbone for a perceptual loss, such as facebook/dinov2-small")
     perceptual_weight: float = option(0.5, "weight of that loss", low=0)
     perceptual_size: int = option(224, "side at which the backbone sees the images", low=1, high=2048)
     adversarial: float = option(0.0, "the adversarial loss's gradient, as a share of the image loss's", low=0)
+    projected: str | None = option(None, "instead, a discriminator on the features of this timm ResNet, or untrained")
+    projected_weight: float = option(0.05, "weight of its adversarial loss", above=0)
     adversarial_start: float = option(0.25, "share of the run before the discriminator joins in", low=0, high=0.99)
     discriminator_lr: float = option(5e-4, "its peak learning rate, on the same schedule", above=0)
     revive_every: int = option(25, "steps between revivals of dead codes; 0 is never", low=0)
@@ -73,8 +89,14 @@ class Options(tk.TrainOptions):
 
 
 SMOKE = dict(data="digits", image_size=8, stride=2, vocab_size=64, z_channels=8, epochs=2, learning_rate=4e-3)
-SHARP = dict(perceptual="timm/resnet18.a1_in1k", perceptual_weight=1.0, adversarial=0.2, optimizer="muon")
-SHARP_SMOKE = SHARP | dict(perceptual=None)  # offline
+SHARP = dict(perceptual=RESNET, perceptual_weight=1.0, adversarial=0.2, optimizer="muon")
+SMALL = dict(light=True, stride=4, vocab_size=256, z_channels=8, latent_noise=1.0, optimizer="muon")
+SMALL |= dict(projected=RESNET, adversarial_start=0.5, discriminator_lr=2e-3)
+SMALL |= dict(batch_size=16, max_steps=5000, eval_every=5000)
+SMALL_GPU = SMALL | dict(ch=64, res_blocks=2, vocab_size=1024, z_channels=16, hflip=True)
+SMALL_GPU |= dict(batch_size=128, max_steps=30_000, eval_every=5000, learning_rate=1e-3, discriminator_lr=1e-3)
+RECIPES = {"pixels": {}, "sharp": SHARP, "small": SMALL, "small-gpu": SMALL_GPU}
+OFFLINE = dict(perceptual=None, projected="untrained", max_steps=None, eval_every=None)  # a recipe under --smoke
 
 
 def read_options() -> Options:
@@ -83,8 +105,12 @@ def read_options() -> Options:
         raise tk.UserError("--feature-size and --inception-weights go with --features")
     if options.features and not options.eval_only:
         raise tk.UserError("--features scores a finished tokenizer: add --eval-only")
-    if options.recipe == "sharp":
-        options = tk.with_preset(options, SHARP_SMOKE if options.smoke else SHARP)
+    recipe = RECIPES[options.recipe]
+    if options.smoke:
+        recipe = {name: (SMOKE | OFFLINE).get(name, value) for name, value in recipe.items()}
+    options = tk.with_preset(options, recipe)
+    if options.adversarial and options.projected:
+        raise tk.UserError("--adversarial and --projected each bring a discriminator: give one. --projected '' is none")
     if options.eval_only:  # a launch config's bf16, or TF32, would move the metrics
         options = tk.with_preset(options, dict(mixed_precision="no", tf32=False))
     return options
@@ -110,15 +136,17 @@ def first_model(accelerator: Accelerator, options: Options) -> tuple[Options, VQ
     return options, source.train()
 
 
-def default_scales(finest: int) -> tuple[int, ...]:
-    """The official scales, which end at 16, stretched to end at `finest`."""
+def default_scales(finest: int, light: bool) -> tuple[int, ...]:
+    """The official scales, which end at 16, stretched to end at `finest`. A light tokenizer's double at each step."""
+    if light:
+        return tuple(finest >> halvings for halvings in reversed(range(finest.bit_length())))
     sides = {max(1, round(finest * side / 16)) for side in parse_scales("256")}
     return tuple(sorted(sides | {1}))
 
 
 def build_model(options: Options) -> VQVAE:
     finest = max(1, (options.image_size or 32) // options.stride)
-    scales = parse_scales(options.pn) if options.pn else default_scales(finest)
+    scales = parse_scales(options.pn) if options.pn else default_scales(finest, options.light)
     config = VQVAEConfig(
         vocab_size=options.vocab_size,
         z_channels=options.z_channels,
@@ -127,6 +155,7 @@ def build_model(options: Options) -> VQVAE:
         num_res_blocks=options.res_blocks,
         patch_nums=scales,
         share_quant_resi=min(4, len(scales)),
+        light=options.light,
     )
     if options.image_size not in (None, config.image_size):
         raise tk.UserError(
@@ -148,42 +177,40 @@ def build_optimizer(options: Options, model: VQVAE) -> torch.optim.Optimizer:
 
 
 def build_perceptual_loss(options: Options, name: str, side: int) -> PerceptualLoss:
-    logging.set_verbosity_error()  # or it lists the classifier's weights as unused
-    with tk.blame(f"--perceptual {name}"):
-        backbone = AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
-    if backbone.main_input_name != "pixel_values":
-        raise tk.UserError(f"--perceptual {name} does not read images: try facebook/dinov2-small")
     size = options.perceptual_size
-    if options.recipe == "sharp" and name == SHARP["perceptual"] and not tk.was_typed(options, "perceptual_size"):
-        size = max(64, side)  # it is convolutional, and takes any size
-    loss = PerceptualLoss(backbone, size)
-    with tk.blame(f"--perceptual {name} at --perceptual-size {size}", ValueError, RuntimeError, AssertionError):
-        loss.features(torch.zeros(1, 3, side, side))
-    return loss
+    if options.recipe == "sharp" and name == RESNET and not tk.was_typed(options, "perceptual_size"):
+        size = max(LEAST_RESNET_SIDE, side)
+    return load_perceptual_loss(name, size, side)
 
 
 class Adversary(NamedTuple):
-    discriminator: Discriminator
+    view: nn.Module  # frozen: it turns images into what the discriminator reads
+    discriminator: nn.Module
     net: nn.Module  # the same, prepared
     optimizer: torch.optim.Optimizer
 
 
-def build_adversary(run: tk.Run, config: VQVAEConfig) -> Adversary:
-    discriminator = Discriminator(config.image_size, width=min(64, 2 * config.ch))
+def build_adversary(run: tk.Run, config: VQVAEConfig, first_stage: FirstStage | None) -> Adversary:
+    width = min(64, 2 * config.ch)
+    discriminator: nn.Module
+    if first_stage:
+        discriminator = feature_discriminator(first_stage.channels, width)
+    else:
+        discriminator = Discriminator(config.image_size, width)
+        run.state["adaptive_weight"] = torch.zeros((), device=run.accelerator.device)
     optimizer = torch.optim.Adam(discriminator.parameters(), betas=(0.5, 0.9), eps=1e-6, fused=True)
-    run.state["adaptive_weight"] = torch.zeros((), device=run.accelerator.device)
-    return Adversary(discriminator, *run.accelerator.prepare(discriminator, optimizer))
+    return Adversary(first_stage or nn.Identity(), discriminator, *run.accelerator.prepare(discriminator, optimizer))
 
 
 def last_layer_gradients(accelerator: Accelerator, model: VQVAE, *losses: Tensor) -> Tensor:
     """This process's own, and under fp16 scaled alike."""
-    weight = model.decoder.conv_out.weight
+    weight = model.decoder.get_parameter("conv_out.weight")
     scaled = map(accelerator.scaler.scale, losses) if accelerator.scaler else losses
     return torch.stack([torch.autograd.grad(loss, weight, retain_graph=True)[0] for loss in scaled])
 
 
 def train_discriminator(run: tk.Run, adversary: Adversary, real: Tensor, fake: Tensor, lr: float) -> None:
-    """One micro-batch, inside `accumulate`."""
+    """One micro-batch, inside `accumulate`. `real` and `fake` have passed the adversary's view."""
     for group in adversary.optimizer.param_groups:
         group["lr"] = lr
     verdicts = adversary.net(torch.cat([real, fake.detach()]))
@@ -191,7 +218,7 @@ def train_discriminator(run: tk.Run, adversary: Adversary, real: Tensor, fake: T
     run.accelerator.backward(hinge)
     adversary.optimizer.step()
     adversary.optimizer.zero_grad()
-    tk.record(run, discriminator_loss=hinge, adaptive_weight=run.state["adaptive_weight"])
+    tk.record(run, discriminator_loss=hinge)
 
 
 def image_loss(
@@ -219,40 +246,6 @@ def tend_codebook(run: tk.Run, options: Options, quantiser: Quantiser, hits: Ten
         revive_codes(quantiser, run.accelerator.gather(residuals), tk.generator(options.seed, "revive", step))
 
 
-@torch.no_grad()
-def evaluate(
-    accelerator: Accelerator, net: nn.Module, codes: int, batches: Iterable[tk.Batch], **measures: Callable[..., Tensor]
-) -> dict[str, float]:
-    """PSNR is that of the whole dataset's squared error, on 8-bit pixels.
-
-    `measures` may be `ssim`, and `features` of a reconstruction and its image, for a Fréchet distance.
-    """
-    columns: dict[str, list[Tensor]] = defaultdict(list)
-    counts = torch.zeros(codes, dtype=torch.long)
-    for batch in batches:
-        reconstruction, quantised = net(batch.images)
-        row = {name: measure(to_pixels(reconstruction), batch.images) for name, measure in measures.items()}
-        row["errors"] = squared_errors(reconstruction, batch.images)
-        tokens, row = accelerator.gather_for_metrics((quantised.tokens, row))
-        counts += tokens.cpu().flatten().bincount(minlength=codes)
-        for name, values in row.items():
-            columns[name].append(values.cpu())
-    whole = {name: torch.cat(parts) for name, parts in columns.items()}
-    scores = {"psnr": psnr(whole["errors"]), "code_usage": code_usage(counts), "examples": len(whole["errors"])}
-    if "ssim" in whole:
-        scores["ssim"] = whole["ssim"].double().mean().item()
-    if "features" in whole:
-        scores["fd"] = frechet_distance(*map(gaussian_of, whole["features"].unbind(1)))
-    return scores
-
-
-@torch.no_grad()
-def scale_by_scale(model: VQVAE, images: Tensor) -> Tensor:
-    """For each image, its reconstruction from more and more scales, and then itself."""
-    sums = model.quantize.partial_sums(model.encode(images).tokens)
-    return torch.stack([*map(model.paint, sums), images], 1).flatten(0, 1)
-
-
 def train(accelerator: Accelerator, options: Options) -> None:
     # Models and optimiser
     options, model = first_model(accelerator, options)
@@ -265,6 +258,10 @@ def train(accelerator: Accelerator, options: Options) -> None:
     if options.perceptual:
         perceptual = build_perceptual_loss(options, options.perceptual, config.image_size).to(accelerator.device)
         sources["perceptual"] = tk.model_fingerprint(perceptual)
+    first_stage = None
+    if options.projected:
+        first_stage = load_first_stage(options.projected, config.image_size).to(accelerator.device)
+        sources["projected"] = tk.model_fingerprint(first_stage)
 
     # Data
     data = tk.load_data(accelerator, tk.data_request(options), config.image_size)
@@ -276,7 +273,7 @@ def train(accelerator: Accelerator, options: Options) -> None:
         accelerator, options, model, total_steps, steps_per_epoch, data, flip=options.hflip, sources=sources
     )
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
-    adversary = build_adversary(run, config) if options.adversarial else None
+    adversary = build_adversary(run, config, first_stage) if options.adversarial or first_stage else None
     nets = [net, adversary.net] if adversary else [net]
     tk.compress_gradients(run, net)
     tk.resume(run, *nets)
@@ -298,17 +295,24 @@ def train(accelerator: Accelerator, options: Options) -> None:
             images = tk.crop_and_flip(batch.images, batch.noise, padding=0, flip=options.hflip)
             targets = images / 127.5 - 1
             with accelerator.accumulate(*nets):  # the optimisers act on the last micro-batch only
-                reconstruction, quantised = net(images)
+                reconstruction, quantised = net(images, options.latent_noise)
                 loss = image_loss(run, options, perceptual, reconstruction, targets, quantised.loss)
                 if opponent:
-                    fooling = fooling_loss(opponent.discriminator, reconstruction)
-                    gradients.append(last_layer_gradients(accelerator, model, loss, fooling))
-                    loss = loss + options.adversarial * run.state["adaptive_weight"] * fooling
+                    with accelerator.autocast():
+                        real = opponent.view(targets)
+                        fake = opponent.view(reconstruction)
+                    fooling = fooling_loss(opponent.discriminator, fake)
+                    weight = options.projected_weight
+                    if options.adversarial:
+                        gradients.append(last_layer_gradients(accelerator, model, loss, fooling))
+                        weight = options.adversarial * run.state["adaptive_weight"]
+                        tk.record(run, adaptive_weight=run.state["adaptive_weight"])
+                    loss = loss + weight * fooling
                 accelerator.backward(loss)
                 optimizer.step()
                 optimizer.zero_grad()
                 if opponent:
-                    train_discriminator(run, opponent, targets, reconstruction, options.discriminator_lr * factor)
+                    train_discriminator(run, opponent, real, fake, options.discriminator_lr * factor)
             hits.append(count_uses(model.quantize, quantised.tokens))
             residuals.append(quantised.residuals)
 

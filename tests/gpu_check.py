@@ -22,7 +22,7 @@ from smoke import SCRIPTS, TASKS, fresh_folder, smoke_flags
 
 TOTAL_SECONDS = 570
 LAUNCH_SECONDS = 180
-AT_ONCE = 8  # checks on one card: the smoke presets are tiny, and most of their time is spent on the CPU
+AT_ONCE = 8  # checks on one GPU: the smoke presets are tiny, and most of their time is spent on the CPU
 TESTS = Path(__file__).parent
 RESUMED = "resuming from step 3"
 
@@ -36,7 +36,7 @@ class Check(NamedTuple):
     name: str
     launches: list  # in turn
     env: tuple = ()
-    alone: bool = False  # it is timed, or takes every card
+    alone: bool = False  # it is timed, or takes every GPU
 
 
 def stop_and_resume(words):
@@ -50,6 +50,14 @@ def task_check(root, name, jobs, *flags, launcher=(), **env):
         words = [*launcher, SCRIPTS / f"{job.script}.py", *smoke_flags(job, root / name), *flags]
         launches += stop_and_resume(words) if job.trains else [Launch(words)]
     return Check(name, launches, tuple(env.items()), alone=bool(launcher))
+
+
+def one_hour_recipe(root):
+    """A few steps at its full size, on digits as large as CIFAR's images and with no download."""
+    flags = ["--recipe", "small-gpu", "--data", "digits", "--max-steps", 6, "--mixed-precision", "bf16"]
+    tokenizer = [SCRIPTS / "train_vqvae.py", *flags, "--projected", "untrained", "--output-dir", root / "vqvae"]
+    transformer = [SCRIPTS / "train_var.py", *flags, "--vae", root / "vqvae", "--output-dir", root / "var"]
+    return Check(root.name, [Launch(tokenizer), Launch(transformer)])
 
 
 def all_checks(root, gpus):
@@ -66,6 +74,7 @@ def all_checks(root, gpus):
     checks += [task_check(root, f"{name}-fp16", jobs, *fp16) for name, jobs in tasks.items()]
     checks += [
         task_check(root, "finetune", finetune[:1], *bf16, "--mixup", 0.2, "--ema", 0.9, "--rand-augment", 9),
+        one_hour_recipe(root / "var-small-gpu"),
         task_check(root, "streamed", cifar[:1], *bf16, "--max-device-gib", 0, "--workers", 2),
         task_check(root, "accumulation", var_alone, *fp16, "--grad-accum", 2, "--activation-checkpointing"),
         task_check(root, "cuda-graphs", var_alone, *bf16, "--tfast", 1),
@@ -127,9 +136,9 @@ def run_checks(checks, root, total_seconds=TOTAL_SECONDS, launch_seconds=LAUNCH_
         with (root / "report.txt").open("a") as file:
             print(*lines, sep="\n", file=file)
 
-    cards = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "accelerate", "transformers"))
-    report(f"{platform.platform()}, Python {platform.python_version()}, CUDA {torch.version.cuda}", libraries, cards)
+    report(f"{platform.platform()}, Python {platform.python_version()}, CUDA {torch.version.cuda}", libraries, gpus)
     for alone, workers in [(False, min(AT_ONCE, os.cpu_count())), (True, 1)]:
         with ThreadPoolExecutor(workers) as pool:
             chosen = [check for check in checks if check.alone == alone]
@@ -139,7 +148,7 @@ def run_checks(checks, root, total_seconds=TOTAL_SECONDS, launch_seconds=LAUNCH_
                 report(*lines)
     if skipped := [name for name, outcome in outcomes.items() if outcome == "skipped"]:
         report(f'Time ran out. For the rest: make gpu-check ONLY="{" ".join(skipped)}"')
-    if len(cards) == 1:
+    if len(gpus) == 1:
         report("With one GPU, NCCL, sharding and the compression hook were not run.")
     return outcomes
 

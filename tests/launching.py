@@ -18,6 +18,9 @@ from trainkit.check import jobs
 ROOT = Path(__file__).parents[1]
 PATIENCE = 300  # seconds after which a job counts as hung
 free_port = jobs.free_port
+SLOW_IMPORTS = """transformers.modeling_utils transformers.models.auto.modeling_auto transformers.image_processing_utils
+torchvision.transforms.v2 timm sklearn.linear_model sklearn.cluster trimesh"""
+jobs.FORKS.set_forkserver_preload([*jobs.PRELOADED, *SLOW_IMPORTS.split()])
 
 
 def _run_prelude(code):
@@ -51,6 +54,15 @@ def edited(script, target, *changes):
         text = text.replace(old, new)
     target.write_text(text)
     return target
+
+
+def patched(script, diff, target):
+    """The same, from a diff as the docs show them."""
+    changes = []
+    for hunk in diff.split("@@\n"):
+        lines = hunk.splitlines()
+        changes.append(["\n".join(line[1:] for line in lines if line[0] != dropped) for dropped in "+-"])
+    return edited(script, target, *changes)
 
 
 def launch(script, *args, **settings):

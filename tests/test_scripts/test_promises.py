@@ -8,7 +8,7 @@ from trainkit.check.promises import Trial, exact_metrics, exact_resume, same_tra
 # Flags for a run of six steps that switch on what could depend on the processes.
 ROWS = {
     "template.py": "--shift 1",
-    "train_cifar.py": "--crop-padding 1 --flip --base-lr 0.01",
+    "train_cifar.py": "--crop-padding 1 --flip --base-lr 0.01 --ddp-bucket-cap-mb 0.05",
     "train_cifar.py --recipe fast": "--crop-padding 1 --flip --tta --base-lr 0.02",
     "finetune_classifier.py": "--flip --rand-augment 5 --mixup 1 --ema 0.5 --balance --backbone-lr 1e-3",
     "pretrain_imagegpt.py": "--flip --resid-pdrop 0.1 --attn-pdrop 0.1 --hidden-size 64 --samples 2",
@@ -24,10 +24,12 @@ ROWS = {
 }
 # Those with no batch norm and no random numbers in the loop.
 INDEPENDENT = ("template.py", "finetune", "pretrain_imagegpt.py --", "train_vqvae.py", "train_var.py --", "fit_")
+NOISY = "train_vqvae.py --recipe small"
 MORE_ROWS = {
     "train_meta.py -mc tf": "-o tf_dropout=0.2",
     "train_meta.py -mc oml": "-o optim=SGD|optim_args.lr=0.1",  # whose gradients are of the second order
     "smoke_triplane.py": "",
+    "train_vqvae.py --recipe small": "--revive-every 0 --lr 1e-3",
     "pretrain_imagegpt.py --objective bert": "",
     "../examples/flow_matching.py": "",
     "../examples/simclr.py": "",
@@ -53,7 +55,8 @@ def test_the_checker_finds_the_first_three_promises_kept(row, tmp_path):
     trial = trial_of(row, tmp_path)
     assert_ok(exact_metrics(trial))
     assert_ok(verdict := same_training(trial))
-    assert ("2 processes match 1 x 1" in verdict.reason) == row.startswith(INDEPENDENT), verdict.reason
+    independent = row.startswith(INDEPENDENT) and row != NOISY
+    assert ("2 processes match 1 x 1" in verdict.reason) == independent, verdict.reason
     assert ("the loss gathers" in verdict.reason) == ("simclr" in row) and "mixes examples" not in verdict.reason
     if row in MORE_ROWS:
         assert_ok(exact_resume(trial))

@@ -10,7 +10,7 @@ import zlib
 
 import pytest
 import torch
-from launching import ROOT, assert_same_weights, contents, edited, launch, metrics, refusal, results, weights
+from launching import ROOT, assert_same_weights, contents, edited, launch, metrics, patched, refusal, results, weights
 from safetensors.torch import load_file
 
 import trainkit as tk
@@ -23,11 +23,7 @@ RESUME = "    tk.resume(run, net)"
 def with_snippet(heading, target):
     """The template, with the diff that stands under `heading` in the docs."""
     diff = re.search(rf"## {heading}\n.*?```diff\n(.*?)```", PAGE, re.DOTALL)[1]
-    changes = []
-    for hunk in diff.split("@@\n"):
-        lines = hunk.splitlines()
-        changes.append(["\n".join(line[1:] for line in lines if line[0] != dropped) for dropped in "+-"])
-    return edited("template.py", target, *changes)
+    return patched("template.py", diff, target)
 
 
 def test_the_template_learns_is_short_and_needs_no_models(tmp_path):

@@ -27,7 +27,7 @@ def test_smoke_learns_the_digits_and_fills_the_run_folder(trained):
     assert results(trained)["images_per_second"] > 0
     assert results(trained, "best/score.json")["accuracy"] == max(row["val_accuracy"] for row in metrics(trained))
     assert results(trained, "run.json")["versions"]["torch"] in torch.__version__
-    assert all(Image.open(trained / "pictures" / name).width > 300 for name in ("curves.png", "confusion.png"))
+    assert Image.open(trained / "pictures" / "confusion.png").width > 300
 
 
 @pytest.mark.parametrize(("processes", "batch"), [(1, 50), (2, 32), (3, 21), (3, 1000)])

@@ -3,6 +3,7 @@
 Importing torch and its friends takes longer than a short run, so they are forked from a server that has done it once.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -14,15 +15,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        *("torch", "torch._dynamo", "torch.utils.tensorboard", "torchvision", "accelerate", "einops", "datasets"),
-        *("transformers.hf_argparser", "sklearn.datasets", "matplotlib.figure", "matplotlib.backends.backend_agg"),
-    ]
-)
+PRELOADED = [
+    *("torch", "torch._dynamo", "torch.utils.tensorboard", "torchvision", "accelerate", "einops", "datasets"),
+    *("transformers.hf_argparser", "sklearn.datasets", "matplotlib.figure", "matplotlib.backends.backend_agg"),
+]
+FORKS.set_forkserver_preload(PRELOADED)
 GRACE_SECONDS = 30  # from SIGTERM to SIGKILL, as in torchrun
 
 
@@ -42,7 +42,24 @@ def wait_for(condition: Callable[[], object], seconds: float) -> bool:
     return True
 
 
+def _leave_curves_empty() -> None:
+    """Nobody looks at those of a trial, and rendering them takes longer than all its steps."""
+    from matplotlib.figure import Figure
+
+    render = Figure.savefig
+
+    def savefig(figure: Figure, path: Any, **settings: Any) -> None:
+        if str(path).endswith("curves.png"):
+            Path(path).touch()
+        else:
+            render(figure, path, **settings)
+
+    Figure.savefig = savefig  # type: ignore[method-assign, assignment]
+
+
 def _be_script(argv: list[str], env: dict[str, str], cwd: str, log: Path, prelude: Callable[[], None]) -> None:
+    gc.freeze()  # or the first collection would walk, and so copy, all that the server imported
+    _leave_curves_empty()
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

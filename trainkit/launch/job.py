@@ -64,10 +64,13 @@ def accelerator_settings(
         say("note: nccl needs GPUs, so CPU processes use gloo")
     group = InitProcessGroupKwargs(timeout=TIMEOUT)
     group.backend = backend if processes > 1 and not cpu else None  # its constructor turns None into nccl
+    ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+    if isinstance(options, TrainOptions) and options.ddp_bucket_cap_mb:
+        ddp.bucket_cap_mb = options.ddp_bucket_cap_mb
     settings: dict[str, Any] = {
         "cpu": cpu,
         "mixed_precision": _precision(options, cpu),
-        "kwargs_handlers": [group, DistributedDataParallelKwargs(gradient_as_bucket_view=True), *handlers],
+        "kwargs_handlers": [group, ddp, *handlers],
     }
     if AcceleratorState._shared_state and AcceleratorState().mixed_precision != settings["mixed_precision"]:
         AcceleratorState._reset_state()  # of an earlier job in this process; its process group stays
@@ -85,6 +88,8 @@ def accelerator_settings(
             raise UserError(f"the launcher asks for {asked} accumulation steps: give the script --grad-accum {asked}")
         if shard_count() > 1 and (compressing := compression_flag(options)):
             raise UserError(f"{compressing} compresses DDP's gradients, and not FSDP's: drop it, or do not shard")
+        if shard_count() > 1 and options.ddp_bucket_cap_mb:
+            raise UserError("--ddp-bucket-cap-mb sizes DDP's buckets, and FSDP has none: drop it, or do not shard")
         settings["gradient_accumulation_steps"] = options.grad_accum
         if mode := os.environ.get("ACCELERATE_DYNAMO_MODE"):
             os.environ["ACCELERATE_DYNAMO_MODE"] = compile_mode(mode, options)

@@ -98,6 +98,9 @@ class TrainOptions(DataOptions):
     )
     _: KW_ONLY
     powersgd_rank: int = option(0, "send gradients as PowerSGD's factors of this rank; 0 is off", low=0, high=1024)
+    ddp_bucket_cap_mb: float | None = option(
+        None, "MiB of gradients that DDP sends at a time; by default 25. Less starts the sending sooner", above=0
+    )
     project: str | None = option(None, "the trackers' project; by default the run folder's name", free=True)
     run_name: str | None = option(None, "the run's name in that project", free=True)
 

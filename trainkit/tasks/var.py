@@ -187,4 +187,6 @@ def fingerprint(tokenizer: VQVAE) -> str:
     weights = hashlib.sha256()
     for _, parameter in sorted(tokenizer.named_parameters()):
         weights.update(parameter.detach().cpu().contiguous().numpy().tobytes())
-    return digest(asdict(tokenizer.config), weights.hexdigest())
+    config = asdict(tokenizer.config)
+    del config["light"]  # they had no such field
+    return digest(config, weights.hexdigest())

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from launching import ROOT, command, edited, free_port, launch, refusal, results, wait_until, weights
+from PIL import Image
 
 SCRIPT = ROOT / "scripts" / "train_cifar.py"
 SHORT = ["--smoke", "--max-steps", 3]
@@ -25,6 +26,7 @@ def test_the_four_gpu_config_runs_four_connected_cpu_processes(tmp_path):
     output = command(*accelerate("4gpu"), SCRIPT, "--smoke", "--output-dir", tmp_path)
     assert "no CUDA GPU found" in output
     assert results(tmp_path)["num_processes"] == 4 and results(tmp_path)["accuracy"] > 0.8
+    assert Image.open(tmp_path / "pictures" / "curves.png").width > 300  # which a forked launch leaves empty
 
 
 @pytest.mark.parametrize(

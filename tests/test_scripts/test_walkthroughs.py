@@ -1,0 +1,69 @@
+"""The three walk-throughs, run from their pages in their --smoke form."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+import trimesh
+from launching import ROOT, assert_same_weights, launch, patched, results
+
+# What --smoke brings of its own: a model that needs no download, and a rendered capture.
+BUILT_IN = r" --model facebook/dinov2-small| --image-size 112| --data my_capture"
+FOUR_GPUS = "accelerate launch --config_file accelerate_configs/4gpu.yaml "
+
+
+def run_command(line, folder):
+    """Forked, as test_launchers.py runs the real launcher with that config."""
+    program, *words = shlex.split(re.sub(BUILT_IN, "", line.replace(FOUR_GPUS, "python ")))
+    if program == "cp":
+        return shutil.copy(ROOT / words[0], folder / words[1])
+    assert program == "python", line
+    if words[0] == "-m":
+        return launch(ROOT.joinpath(*words[1].split("."), "__main__.py"), *words[2:], cwd=folder)
+    script = (ROOT if words[0].startswith("scripts/") else folder) / words[0]
+    smoke = [] if script.name == "compare_runs.py" else ["--smoke"]
+    return launch(script, *words[1:], *smoke, cwd=folder, processes=4 if FOUR_GPUS in line else 1)
+
+
+def follow(name, folder):
+    """Returns what the page's commands printed."""
+    page = (ROOT / "docs" / f"walkthrough-{name}.md").read_text()
+    outputs = []
+    for kind, block in re.findall(r"```(sh|python|diff)\n(.*?)```", page, re.DOTALL):
+        if kind == "diff":
+            patched(folder / "mine.py", block, folder / "mine.py")
+        elif kind == "python":
+            (folder / "snippet.py").write_text(block)
+            outputs.append(launch(folder / "snippet.py", cwd=folder))
+        else:
+            outputs += [run_command(line, folder) for line in block.replace("\\\n", "").splitlines()]
+    return outputs
+
+
+@pytest.fixture
+def folder(tmp_path, digit_folders):
+    shutil.copytree(digit_folders, tmp_path / "my_photos")
+    shutil.copytree(digit_folders / "7", tmp_path / "new_photos")
+    return tmp_path
+
+
+def test_the_pipeline_gives_the_class_that_the_script_predicted(folder):
+    *_, printed = follow("classifier", folder)
+    photo, label = re.search(r"new_photos/(\S+) \[\{'label': '(\d)'", printed).groups()
+    assert re.search(rf"\b{photo},{label},", (folder / "runs/predictions/predictions.csv").read_text())
+
+
+def test_the_edited_template_trains_alike_on_one_process_and_on_four(folder):
+    _, verdicts, *_ = follow("template", folder)
+    assert verdicts.count(": ok - ") == 3
+    assert_same_weights(folder / "runs/one", folder / "runs/four", tolerance=1e-4)
+    with pytest.raises(AssertionError):
+        assert_same_weights(folder / "runs/plain", folder / "runs/four", tolerance=1e-4)
+
+
+def test_the_photos_end_as_a_mesh(tmp_path):
+    follow("mesh", tmp_path)
+    assert results(tmp_path / "runs/posed")["placed"] == 8
+    assert len(trimesh.load(tmp_path / "runs/mesh/mesh.glb").to_mesh().faces) > 100
+    assert (tmp_path / "runs/mesh/orbit.gif").exists() and (tmp_path / "runs/posed/cameras.png").exists()
