@@ -111,7 +111,7 @@ def read_options() -> Options:
     ):
         options.data = ""
     if config.get("input_type") == "vector" and options.data not in ("", "sine"):
-        raise tk.UserError(f"--data-config {data_config} draws sine waves, so it takes no --data")
+        raise tk.UserError(f"--data-config {data_config} generates sine waves, so it takes no --data")
     path = Path(options.data).expanduser()
     if not options.data:
         options.data = typed(Recipe, config).dataset

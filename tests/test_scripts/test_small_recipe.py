@@ -61,10 +61,12 @@ def test_two_discriminators_are_refused():
 def test_typed_flags_change_the_recipes_from_the_tokenizer_to_the_samples(digit_folders, tmp_path):
     flags = ["--data", digit_folders, "--recipe", "small"]
     sizes = ["--image-size", 24, "--ch", 4, "--projected", "untrained", "--adversarial-start", 0.9]
-    launch("train_vqvae.py", *flags, *sizes, "--epochs", 3, "--output-dir", "vqvae", cwd=tmp_path)
+    launch("train_vqvae.py", *flags, *sizes, "--epochs", 10, "--output-dir", "vqvae", cwd=tmp_path)
     config = tk.load_model(tmp_path / "vqvae", VQVAE).config
     assert (config.light, config.patch_nums, config.vocab_size) == (True, (1, 3, 6), 256)
-    assert results(tmp_path / "vqvae")["steps"] == 3 * (270 // 16) and results(tmp_path / "vqvae")["psnr"] > 14
+    assert results(tmp_path / "vqvae")["steps"] == 10 * (270 // 16)
+    mean_images_error = tk.load_unlabelled(str(digit_folders), 24).sample(300).float().var(0).mean()
+    assert results(tmp_path / "vqvae")["psnr"] > 10 * torch.log10(255**2 / mean_images_error)
 
     launch("train_var.py", *flags, "--vae", "vqvae", "--max-steps", 20, "--output-dir", "var", cwd=tmp_path)
     assert results(tmp_path / "var")["vL_mean"] < 0.9 * torch.tensor(256.0).log()
