@@ -7,7 +7,7 @@
         --data_path imagenet --depth=16 --bs=768 --ep=200 --fp16=1 --alng=1e-3 --wpe=0.1
 
 The options keep the names and defaults of FoundationVision/VAR. The loss starts at ln(codes), 8.32 with the official
-tokenizer, and the same command resumes a stopped run. docs/var.md shows what a normal run looks like.
+tokenizer, and the same command resumes a stopped run. docs/var.md has results.
 """
 
 import math
@@ -61,6 +61,7 @@ class Options(tk.TrainOptions):
     patch_size: int | None = option(None, "checked against the tokenizer's stride", free=True)
     mid_reso: float = option(1.125, "resize to this many times the side, then crop at random", low=1, high=4)
     hflip: bool = option(False, "mirror half of the training images")
+    shift: int = option(0, "pixels by which a training image may shift, with reflected borders", low=0, high=8)
     cache_crops: int = option(0, "encode this many crops of each image once; 0 encodes in every step", low=0, high=256)
     token_cache: str | None = option(None, "where those tokens go; implies --cache-crops 1 or more", free=True)
     # The model
@@ -102,8 +103,8 @@ class Options(tk.TrainOptions):
 
 
 SMOKE = dict(data="digits", depth=2, batch_size=64, epochs=3, tblr=1e-2, alng=0.1, mid_reso=1.0)
-SMALL = dict(depth=2, optimizer="muon", cache_crops=1, mid_reso=1.0, batch_size=16, max_steps=3600, eval_every=3600)
-SMALL_GPU = SMALL | dict(depth=8, cache_crops=2, hflip=True, drop_path=0.1, twd=0.05, muon_lr=0.01)
+SMALL = dict(depth=2, optimizer="muon", mid_reso=1.0, shift=2, batch_size=16, max_steps=3600, eval_every=3600)
+SMALL_GPU = SMALL | dict(depth=8, hflip=True, drop_path=0.1, twd=0.05, muon_lr=0.01)
 SMALL_GPU |= dict(batch_size=128, max_steps=30_000, eval_every=2000)
 RECIPES: dict[str, dict] = {"official": {}, "small": SMALL, "small-gpu": SMALL_GPU}
 MUON = dict(sche="hold0.4", alng=1.0, twd=0.0)
@@ -135,6 +136,8 @@ def start(options: Options) -> Accelerator:
         options.mixed_precision = PRECISIONS[options.fp16]  # type: ignore[assignment]
     if options.token_cache is not None:
         options.cache_crops = max(1, options.cache_crops)
+    if options.cache_crops and options.shift:
+        raise tk.UserError("cached tokens cannot be shifted: give --shift 0, or leave the token cache out")
     scaling = GradScalerKwargs(init_scale=2.0**11, growth_interval=1000)
     settings = tk.accelerator_settings(options, scaling, sharding=True)
     if options.tfast:
@@ -234,12 +237,12 @@ def choose_sets(accelerator: Accelerator, options: Options, data: tk.ImageData, 
 
 
 @torch.no_grad()
-def tokenise(vae: VQVAE, batch: tk.Batch | TokenBatch, flip: bool = False) -> tuple[Tensor, Tensor]:
+def tokenise(vae: VQVAE, batch: tk.Batch | TokenBatch, flip: bool = False, shift: int = 0) -> tuple[Tensor, Tensor]:
     """The targets, and the teacher-forcing input."""
     if isinstance(batch, TokenBatch):
         tokens = batch.tokens
     else:
-        images = tk.crop_and_flip(batch.images, batch.noise, padding=0, flip=flip)
+        images = tk.crop_and_flip(batch.images, batch.noise, padding=shift, flip=flip, speedrun=shift > 0)  # which reflects
         tokens = vae.encode(images).tokens
     return tokens, vae.quantize.teacher_input(tokens)
 
@@ -323,7 +326,7 @@ def main() -> None:
         end = sum(lengths[: stage + 1])
 
         for batch in micro_batches:
-            tokens, inputs = tokenise(vae, batch, options.hflip)
+            tokens, inputs = tokenise(vae, batch, options.hflip, options.shift)
             tokens = tokens[:, :end]
             inputs = inputs[:, : end - lengths[0]]
             hidden = batch.noise[:, tk.Noise.DROP_LABEL] < options.cond_drop
