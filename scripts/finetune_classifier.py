@@ -299,7 +299,7 @@ def train(accelerator: Accelerator, options: Options) -> None:
 
 
 def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
-    outputs = ("results.json", "confusion.png", "mistakes.png")
+    outputs = ("results.json", "confusion.png", "mistakes.png", "mistakes.csv")
     subject = options.predict or options.data
     saved, folder, options, request = tk.start_evaluation(accelerator, options, subject, outputs, locate_pretrained)
     source = open_pretrained(str(saved), options.image_size)

@@ -75,7 +75,7 @@ def reconstruct(options: Options, work: Path, cameras: list[list[str]], in_order
     database = work / "database.db"
     count = sum(map(len, cameras))
 
-    tk.say(f"finding features in {count} photos, from {len(cameras)} cameras or orientations")
+    tk.say(f"finding features in {count} photos; different cameras or orientations: {len(cameras)}")
     reader = pycolmap.ImageReaderOptions(camera_model=options.camera_model)
     if (work / "masks").exists():
         reader.mask_path = work / "masks"

@@ -242,7 +242,9 @@ def tokenise(vae: VQVAE, batch: tk.Batch | TokenBatch, flip: bool = False, shift
     if isinstance(batch, TokenBatch):
         tokens = batch.tokens
     else:
-        images = tk.crop_and_flip(batch.images, batch.noise, padding=shift, flip=flip, speedrun=shift > 0)  # which reflects
+        images = tk.crop_and_flip(
+            batch.images, batch.noise, padding=shift, flip=flip, speedrun=shift > 0
+        )  # which reflects
         tokens = vae.encode(images).tokens
     return tokens, vae.quantize.teacher_input(tokens)
 

@@ -1,8 +1,10 @@
 """The three walk-throughs, run from their pages in their --smoke form."""
 
+import csv
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import trimesh
@@ -53,10 +55,15 @@ def test_the_pipeline_gives_the_class_that_the_script_predicted(folder):
     photo, label = re.search(r"new_photos/(\S+) \[\{'label': '(\d)'", printed).groups()
     assert re.search(rf"\b{photo},{label},", (folder / "runs/predictions/predictions.csv").read_text())
 
+    run = folder / "runs/classifier"
+    assert (run / "model/model.safetensors").stat().st_mode == (run / "model/config.json").stat().st_mode
+    mistakes = list(csv.DictReader((run / "pictures/mistakes.csv").read_text().splitlines()))
+    assert mistakes and all(Path(row["file"]).parent.name == row["label"] != row["class"] for row in mistakes)
+
 
 def test_the_edited_template_trains_alike_on_one_process_and_on_four(folder):
     _, verdicts, *_ = follow("template", folder)
-    assert verdicts.count(": ok - ") == 3
+    assert verdicts.count(": ok - ") == 3 and verdicts in (ROOT / "docs/walkthrough-template.md").read_text()
     assert_same_weights(folder / "runs/one", folder / "runs/four", tolerance=1e-4)
     with pytest.raises(AssertionError):
         assert_same_weights(folder / "runs/plain", folder / "runs/four", tolerance=1e-4)

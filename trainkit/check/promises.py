@@ -136,7 +136,7 @@ def same_training(trial: Trial, processes: int = 2, *more: object) -> Verdict:
         remarks.append("SyncBatchNorm cannot run on a CPU, so plain batch norm took its place")
     many = f"{processes} processes"
     as_many = f"1 process x {count} micro-batches"
-    whole = f"1 x {options['grad_accum']}"
+    whole = f"1 process with --grad-accum {options['grad_accum']}"
 
     def failed(reason: str) -> Verdict:
         return Verdict("FAILED", "; ".join([reason, *remarks]))
@@ -160,7 +160,7 @@ def same_training(trial: Trial, processes: int = 2, *more: object) -> Verdict:
         held = [read_notes(trial.launch(f"held-{each}", each, held=True)) for each in (processes, 1)]
         step = first_difference(*held)
         if step is None:
-            words += ", and match it with batch norm and dropout in eval mode and the other random numbers held equal"
+            words = f"as expected, {whole} differs only by its random numbers or batch norm"
         elif parts_at is None and first_stage(held[0], held[1], step) == "inputs":
             words += ", as the script mixes examples, or draws arrays from NumPy, before it calls the model"
         else:

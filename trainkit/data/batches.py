@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import os
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -184,7 +185,7 @@ def loader_settings(accelerator: Accelerator, examples: Examples[Any], workers: 
     if examples.streamed and workers:
         atexit.register(end_workers)  # they ignore the SIGTERM with which Python would end them, and it would wait
     return {
-        "num_workers": workers if examples.streamed else 0,
+        "num_workers": min(workers, os.cpu_count() or 1) if examples.streamed else 0,
         "pin_memory": examples.streamed and accelerator.device.type == "cuda",
         "collate_fn": _unchanged,
         "worker_init_fn": _ignore_stop_signals,

@@ -134,4 +134,5 @@ def say_batch(run: Run) -> None:
     size = run.options.batch_size
     alone = accumulation if has_sync_batch_norm(run) else processes * accumulation
     repeat = f"; --grad-accum {alone} repeats it on one device" if processes > 1 else ""
-    say(f"batch: {size} = {processes} processes x {accumulation} x {size // processes // accumulation}{repeat}")
+    noun = "processes" if processes > 1 else "process"
+    say(f"batch: {size} = {processes} {noun} x {accumulation} x {size // processes // accumulation}{repeat}")

@@ -47,7 +47,12 @@ def sync(path: Path) -> None:
 
 def publish(draft: Path, target: Path) -> None:
     """Give a finished file or folder its final name, in one step and only once its contents are on the disk."""
+    umask = os.umask(0o077)  # it can be read only by setting it
+    os.umask(umask)
     for path in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
+        if path.suffix == ".safetensors":  # that library writes files which only their owner can read
+            with suppress(OSError):
+                path.chmod(0o666 & ~umask)
         sync(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     os.replace(draft, target)

@@ -100,16 +100,22 @@ def plot_confusion(labels: Tensor, predictions: Tensor, classes: Sequence[str], 
 def plot_mistakes(
     images: ImageSet, positions: Tensor, predictions: Tensor, confidences: Tensor, classes: Sequence[str], path: Path
 ) -> None:
-    """The most confident ones, which often are wrong labels. `positions` are those in `images` of the predictions."""
+    """The most confident ones, which often are wrong labels, and beside the picture a table of their files.
+
+    `positions` are those in `images` of the predictions.
+    """
     labels = images.labels.cpu()[positions]
     wrong = (predictions != labels).nonzero()[:, 0]
     worst = wrong[confidences[wrong].argsort(descending=True, stable=True)][:MISTAKES_SHOWN]
     if rank() != 0 or not len(worst):
         return
     pixels = images.take(positions[worst], torch.full((len(worst), 8), 0.5), faults={}).images
-    rows = zip(labels[worst].tolist(), predictions[worst].tolist(), confidences[worst].tolist(), strict=True)
+    rows = list(zip(labels[worst].tolist(), predictions[worst].tolist(), confidences[worst].tolist(), strict=True))
     captions = [(f"is {classes[true]}", f"{confidence:.0%} {classes[said]}") for true, said, confidence in rows]
     plot_captioned(pixels, captions, path, columns=6)
+    named = zip(names_of(images.subset(positions[worst])), rows, strict=True)
+    table = ([name, classes[true], classes[said], f"{sure:.4f}"] for name, (true, said, sure) in named)
+    write_csv(path.with_suffix(".csv"), ["file", "label", "class", "confidence"], table)
 
 
 def write_predictions(
