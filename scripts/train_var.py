@@ -103,7 +103,7 @@ class Options(tk.TrainOptions):
 
 
 SMOKE = dict(data="digits", depth=2, batch_size=64, epochs=3, tblr=1e-2, alng=0.1, mid_reso=1.0)
-SMALL = dict(depth=2, optimizer="muon", mid_reso=1.0, shift=2, batch_size=16, max_steps=3600, eval_every=3600)
+SMALL = dict(depth=2, optimizer="muon", mid_reso=1.0, shift=2, batch_size=16, max_steps=3200, eval_every=3200)
 SMALL_GPU = SMALL | dict(depth=8, hflip=True, drop_path=0.1, twd=0.05, muon_lr=0.01)
 SMALL_GPU |= dict(batch_size=128, max_steps=30_000, eval_every=2000)
 RECIPES: dict[str, dict] = {"official": {}, "small": SMALL, "small-gpu": SMALL_GPU}
@@ -238,13 +238,11 @@ def choose_sets(accelerator: Accelerator, options: Options, data: tk.ImageData, 
 
 @torch.no_grad()
 def tokenise(vae: VQVAE, batch: tk.Batch | TokenBatch, flip: bool = False, shift: int = 0) -> tuple[Tensor, Tensor]:
-    """The targets, and the teacher-forcing input."""
+    """The targets, and the teacher-forcing input. A shifted image's border is a reflection."""
     if isinstance(batch, TokenBatch):
         tokens = batch.tokens
     else:
-        images = tk.crop_and_flip(
-            batch.images, batch.noise, padding=shift, flip=flip, speedrun=shift > 0
-        )  # which reflects
+        images = tk.crop_and_flip(batch.images, batch.noise, padding=shift, flip=flip, speedrun=shift > 0)
         tokens = vae.encode(images).tokens
     return tokens, vae.quantize.teacher_input(tokens)
 

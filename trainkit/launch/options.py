@@ -59,9 +59,7 @@ class DataOptions(LaunchOptions):
     dataset_dir: str | None = option(None, "where named datasets are kept; by default a user cache", free=True)
     image_size: int | None = option(None, "side in pixels that images are brought to", low=1, high=8192)
     max_device_gib: float = option(2.0, "larger datasets are read from disk, not held on the device", low=0, free=True)
-    workers: int = option(
-        4, "loader processes for datasets read from disk; at most one a core", low=0, high=256, free=True
-    )
+    workers: int = option(4, "loader processes for data on disk; at most one a core", low=0, high=256, free=True)
     _: KW_ONLY
     train_split: str | None = option(None, "the split to train on, by name or path; . is the whole folder")
     eval_split: str | None = option(None, "the split to evaluate on, by name or path; none holds out a tenth")
