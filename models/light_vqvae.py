@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from models.quantiser import VQVAEConfig
 
+__all__: list[str] = []  # VQVAE builds them
+
 
 class Residual(nn.Module):
     """Starts as the identity, so that a new tokenizer is a linear one."""

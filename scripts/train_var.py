@@ -61,7 +61,7 @@ class Options(tk.TrainOptions):
     patch_size: int | None = option(None, "checked against the tokenizer's stride", free=True)
     mid_reso: float = option(1.125, "resize to this many times the side, then crop at random", low=1, high=4)
     hflip: bool = option(False, "mirror half of the training images")
-    shift: int = option(0, "pixels by which a training image may shift, with reflected borders", low=0, high=8)
+    shift: int = option(0, "pixels by which a training image may shift, with reflected borders", low=0)
     cache_crops: int = option(0, "encode this many crops of each image once; 0 encodes in every step", low=0, high=256)
     token_cache: str | None = option(None, "where those tokens go; implies --cache-crops 1 or more", free=True)
     # The model
@@ -169,6 +169,8 @@ def build_tokenizer(options: Options) -> VQVAE:
         )
     if options.pg and options.pg0 >= len(config.patch_nums):
         raise tk.UserError(f"--pg0 {options.pg0} is past the last of the scales {scales}, which count from 0")
+    if options.shift >= config.image_size:
+        raise tk.UserError(f"--shift {options.shift} should be less than the images' side, {config.image_size}")
     if options.vfast:
         vae.encoder.compile(mode=tk.compile_mode(COMPILE_MODES[options.vfast], options))
     return vae

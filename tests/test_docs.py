@@ -48,6 +48,7 @@ def test_each_flag_belongs_to_some_program(page):
     tools = [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("trainkit/*/__main__.py"), ROOT / "trainkit/launch/parsing.py"]
     known = {*LAUNCHERS_FLAGS.split(), *quoted_flags(*tools)}.union(*map(flags_of, SCRIPTS))
     known |= {dashed(spec.name) for spec in fields(import_module("trainkit.data.__main__").Options)}
+    known |= set(re.findall(r"^\+ +(\w+): \w+ = tk\.option", page.read_text(), re.MULTILINE))  # which the page adds
     assert {dashed(flag) for flag in re.findall(FLAG, page.read_text())} - known == set()
 
 
@@ -55,7 +56,7 @@ def test_each_flag_belongs_to_some_program(page):
 def test_each_file_of_the_project_exists(page):
     paths = re.findall(r"\b(?:scripts|examples|tests|accelerate_configs|trainkit)/[\w/]+\.\w+", page.read_text())
     assert [path for path in paths if not (ROOT / path).exists()] == []
-    names = set(re.findall(r"`(\w+\.py)\b", page.read_text())) - {"models.py"}  # a user's own
+    names = set(re.findall(r"`(\w+\.py)\b", page.read_text())) - {"models.py", "mine.py"}  # a user's own
     folders = ("scripts", "examples", "tests", "trainkit", "models")
     assert names - {file.name for folder in folders for file in (ROOT / folder).rglob("*.py")} == set()
 
