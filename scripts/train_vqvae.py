@@ -13,7 +13,8 @@ train_var.py as --vae. The same command resumes a stopped run, and docs/tokenize
 """
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -24,6 +25,7 @@ from torch import Tensor, nn
 
 import trainkit as tk
 from models.codebook import count_uses, revive_codes, track_usage
+from models.distances import frechet_distance, gaussian_of
 from models.image_losses import (
     Discriminator,
     FirstStage,
@@ -34,19 +36,13 @@ from models.image_losses import (
     hinge_loss,
 )
 from models.muon import MuonAdamW
-from models.pixels import ssim
+from models.pixels import psnr, squared_errors, ssim, to_pixels
 from models.quantiser import Quantiser, VQVAEConfig
+from models.var_recipe import code_usage
 from models.vqvae import VQVAE
 from trainkit import common, option
 from trainkit.tasks.classification import unseen_images
-from trainkit.tasks.tokenizer import (
-    LEAST_RESNET_SIDE,
-    RESNET,
-    evaluate,
-    load_first_stage,
-    load_perceptual_loss,
-    scale_by_scale,
-)
+from trainkit.tasks.tokenizer import LEAST_RESNET_SIDE, RESNET, load_first_stage, load_perceptual_loss
 from trainkit.tasks.var import load_vqvae, locate_tokenizer, parse_scales
 
 LEVELS = {2: (1, 2), 4: (1, 2, 4), 8: (1, 2, 2, 4), 16: (1, 1, 2, 2, 4), 32: (1, 1, 2, 2, 4, 4)}  # 16 is the official
@@ -244,6 +240,40 @@ def tend_codebook(run: tk.Run, options: Options, quantiser: Quantiser, hits: Ten
     placing = step == 1 and not options.init_from
     if options.revive_every and (placing or step % options.revive_every == 0):
         revive_codes(quantiser, run.accelerator.gather(residuals), tk.generator(options.seed, "revive", step))
+
+
+@torch.no_grad()
+def evaluate(
+    accelerator: Accelerator, net: nn.Module, codes: int, batches: Iterable[tk.Batch], **measures: Callable[..., Tensor]
+) -> dict[str, float]:
+    """PSNR is that of the whole dataset's squared error, on 8-bit pixels.
+
+    `measures` may be `ssim`, and `features` of a reconstruction and its image, for a Fréchet distance.
+    """
+    columns: dict[str, list[Tensor]] = defaultdict(list)
+    counts = torch.zeros(codes, dtype=torch.long)
+    for batch in batches:
+        reconstruction, quantised = net(batch.images)
+        row = {name: measure(to_pixels(reconstruction), batch.images) for name, measure in measures.items()}
+        row["errors"] = squared_errors(reconstruction, batch.images)
+        tokens, row = accelerator.gather_for_metrics((quantised.tokens, row))
+        counts += tokens.cpu().flatten().bincount(minlength=codes)
+        for name, values in row.items():
+            columns[name].append(values.cpu())
+    whole = {name: torch.cat(parts) for name, parts in columns.items()}
+    scores = {"psnr": psnr(whole["errors"]), "code_usage": code_usage(counts), "examples": len(whole["errors"])}
+    if "ssim" in whole:
+        scores["ssim"] = whole["ssim"].double().mean().item()
+    if "features" in whole:
+        scores["fd"] = frechet_distance(*map(gaussian_of, whole["features"].unbind(1)))
+    return scores
+
+
+@torch.no_grad()
+def scale_by_scale(model: VQVAE, images: Tensor) -> Tensor:
+    """For each image, its reconstruction from more and more scales, and then itself."""
+    sums = model.quantize.partial_sums(model.encode(images).tokens)
+    return torch.stack([*map(model.paint, sums), images], 1).flatten(0, 1)
 
 
 def train(accelerator: Accelerator, options: Options) -> None:

@@ -181,11 +181,16 @@ def note_unused_workers(options: DataOptions) -> None:
         say_once(UNUSED_WORKERS)
 
 
+def usable_workers(workers: int) -> int:
+    """torch warns of more than there are cores."""
+    return min(workers, os.cpu_count() or 1)
+
+
 def loader_settings(accelerator: Accelerator, examples: Examples[Any], workers: int) -> dict[str, Any]:
     if examples.streamed and workers:
         atexit.register(end_workers)  # they ignore the SIGTERM with which Python would end them, and it would wait
     return {
-        "num_workers": min(workers, os.cpu_count() or 1) if examples.streamed else 0,
+        "num_workers": usable_workers(workers) if examples.streamed else 0,
         "pin_memory": examples.streamed and accelerator.device.type == "cuda",
         "collate_fn": _unchanged,
         "worker_init_fn": _ignore_stop_signals,

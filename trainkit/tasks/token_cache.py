@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from models.vqvae import VQVAE
 from trainkit.data.bad_images import Tally, replace_bad
-from trainkit.data.batches import Noise
+from trainkit.data.batches import Noise, usable_workers
 from trainkit.data.images import BadImage, open_image
 from trainkit.data.roster import PIECE, checksums_of
 from trainkit.data.sets import ImageData, ImageSet
@@ -184,7 +184,7 @@ def _encode(
     if any(gather_object([bool(missing)])):
         folder = on_main(accelerator, writable_or_temporary, folder)
     keys = [key for span in missing for key in pieces(span)]
-    workers = min(workers, os.cpu_count() or 1) if views.images.streamed and missing else 0
+    workers = usable_workers(workers) if views.images.streamed and missing else 0
     loader = iter(DataLoader(views, None, sampler=keys, num_workers=workers, generator=torch.Generator()))
     hidden = None if accelerator.is_main_process else True
     for span in tqdm(missing, "encoding", unit="shard", leave=False, disable=hidden):
