@@ -45,6 +45,13 @@ def launches(request):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def bytecode(request):
+    from released import compile_once
+
+    compile_once(request.config.rootpath)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     import torch

@@ -1,5 +1,6 @@
 """The code of earlier releases, from the repository's history."""
 
+import compileall
 import io
 import subprocess
 import tarfile
@@ -10,12 +11,19 @@ from launching import ROOT
 RELEASES = ("20dfd14", "d69fd4e")
 
 
+def compile_once(tree):
+    """Under PYTHONDONTWRITEBYTECODE, which many images set, every launched process would compile these anew."""
+    for package in ("trainkit", "models"):
+        compileall.compile_dir(tree / package, quiet=1)
+
+
 def unpack_release(commit, folder):
     archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
     if archive.returncode:
         pytest.fail(f"this copy of the repository does not have the release {commit}: run `git fetch --unshallow`")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(folder, filter="data")
+    compile_once(folder)
     return folder
 
 

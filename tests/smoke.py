@@ -1,15 +1,24 @@
-"""What `make smoke` runs: every script with --smoke, each using what an earlier one trained, then a table."""
+"""What `make smoke` runs: every script with --smoke, then a table.
+
+Tasks run side by side and share the cores. Within one, a script uses what an earlier one trained.
+"""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
+CORES = os.cpu_count() or 1
+AT_ONCE = min(CORES, 4)  # each takes about a GiB of memory
+FAILED = "FAILED"
 
 
 class Job(NamedTuple):
@@ -65,23 +74,42 @@ def smoke_flags(job, root):
     return ["--smoke", *(["--recipe", recipe] if recipe else []), *paths]
 
 
-def main():
-    root, rows = fresh_folder("smoke"), []
-    for job in chain(*TASKS):
+def run(script, *flags):
+    """Its output is printed whole when it ends, so that two scripts do not mix their lines."""
+    words = [sys.executable, SCRIPTS / f"{script}.py", *flags]
+    env = {"OMP_NUM_THREADS": str(CORES // AT_ONCE)} | os.environ
+    done = subprocess.run(words, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    print(f"\n$ python scripts/{script}.py {' '.join(map(str, flags))}\n{done.stdout}", end="", flush=True)
+    return done.returncode == 0
+
+
+def run_task(jobs, root):
+    """Its rows of the table. It ends at a script that fails."""
+    rows = []
+    for job in jobs:
         flags, start = smoke_flags(job, root), time.monotonic()
-        print(f"\n$ python scripts/{job.script}.py {' '.join(flags)}", flush=True)
-        if subprocess.run([sys.executable, SCRIPTS / f"{job.script}.py", *flags]).returncode:
-            sys.exit(f"{job.script}.py failed")
+        if not run(job.script, *flags):
+            return [*rows, f"{job.name:<21}{FAILED}"]
         folder = Path(flags[-1])
         name = "meta_train_scores.json" if job.script == "meta_train_score" else "results.json"
         value = json.loads((folder / name).read_text())[job.figure]
         shown = f"{sum(value.values())} of {len(value)}" if job.figure == "checks" else f"{value:.4g}"
         pictures = next(chain(folder.glob("*.png"), folder.glob("*.gif")), folder / "pictures")
         rows.append(f"{job.name:<21}{f'{job.figure} {shown}':<19}{time.monotonic() - start:>4.0f} s  {pictures}")
-    compared = [root / "train_cifar", root / "train_cifar+fast", "--output-dir", root / "compare_runs"]
-    print(f"\n$ python scripts/compare_runs.py {' '.join(map(str, compared))}", flush=True)
-    subprocess.run([sys.executable, SCRIPTS / "compare_runs.py", *compared], check=True)
+    return rows
+
+
+def main():
+    root = fresh_folder("smoke")
+    print(f"Running {len(TASKS)} tasks, {AT_ONCE} at a time, in {root}", flush=True)
+    pool = ThreadPoolExecutor(AT_ONCE)
+    rows = list(chain.from_iterable(pool.map(partial(run_task, root=root), TASKS)))
+    compared = run(
+        "compare_runs", root / "train_cifar", root / "train_cifar+fast", "--output-dir", root / "compare_runs"
+    )
     print(f"\n{'script':<21}{'result':<19}{'time':>6}  pictures", *rows, sep="\n")
+    if not compared or any(row.endswith(FAILED) for row in rows):
+        sys.exit("error: a script failed, and its output is above")
 
 
 if __name__ == "__main__":

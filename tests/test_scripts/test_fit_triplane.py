@@ -10,8 +10,9 @@ import pytest
 import torch
 import trimesh
 from captures import CENTRE, RADIUS, TURN, UP, local_rays, phone_capture, poses, trace, write
-from launching import command, launch, refusal, results
+from launching import launch, refusal, results
 from PIL import Image
+from released import using
 
 import trainkit as tk
 from models.triplane.cameras import RIGS, frontal_camera, orbit_path
@@ -202,11 +203,8 @@ def test_the_mesh_of_a_sphere_has_its_centre_radius_and_colours(sphere, tmp_path
 
 
 def test_a_released_vit_fit_is_rendered_and_meshed(format_1, tmp_path):
-
     flags = ["--smoke", "--fit-steps", 2, "--sr-module", "conv", "--output-dir", tmp_path / "run"]
-    command(
-        "python", format_1 / "scripts" / "smoke_triplane.py", *flags, cwd=tmp_path, env={"PYTHONPATH": str(format_1)}
-    )
+    launch(format_1 / "scripts" / "smoke_triplane.py", *flags, prelude=using(format_1))
     launch("render_triplane.py", "--smoke", "--model", tmp_path / "run", "--size", 33, "--output-dir", tmp_path / "out")
     assert Image.open(tmp_path / "out" / "orbit.gif").size == (3 * 66, 3 * 33)
     assert "nothing solid" in refusal("render_triplane.py", "--smoke", "--mesh")

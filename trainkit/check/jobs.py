@@ -21,6 +21,7 @@ FORKS = multiprocessing.get_context("forkserver")
 PRELOADED = [
     *("torch", "torch._dynamo", "torch.utils.tensorboard", "torchvision", "accelerate", "einops", "datasets"),
     *("transformers.hf_argparser", "sklearn.datasets", "matplotlib.figure", "matplotlib.backends.backend_agg"),
+    __name__,  # and so trainkit, which a process imports in any case to find what it should call
 ]
 FORKS.set_forkserver_preload(PRELOADED)
 GRACE_SECONDS = 30  # from SIGTERM to SIGKILL, as in torchrun

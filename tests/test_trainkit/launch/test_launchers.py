@@ -34,12 +34,13 @@ def test_the_four_gpu_config_runs_four_connected_cpu_processes(tmp_path):
     [["torchrun", "--standalone", "--nproc-per-node", 2], ["mpirun", "-n", 2, sys.executable]],
     ids=["torchrun", "mpirun"],
 )
-def test_other_launchers_connect_their_processes(tmp_path, launcher):
+def test_other_launchers_connect_the_processes_of_a_copy_in_another_folder(tmp_path, launcher):
     if not shutil.which(launcher[0]):
         pytest.skip(f"{launcher[0]} is not installed")
     env = {"MASTER_PORT": str(free_port()), "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    command(*launcher, SCRIPT, *SHORT, "--output-dir", tmp_path, env=env)
-    assert (results(tmp_path)["num_processes"], results(tmp_path)["examples"]) == (2, 179)
+    command(*launcher, shutil.copy(SCRIPT, tmp_path / "mine.py"), *SHORT, cwd=tmp_path, env=env)
+    (run,) = tmp_path.glob("runs/mine-smoke-*")
+    assert [results(run)[name] for name in ("num_processes", "examples", "steps")] == [2, 179, 3]
 
 
 def test_two_machines_on_loopback_make_one_run(tmp_path):
@@ -103,12 +104,6 @@ def test_two_machines_shard_within_each_and_replicate_across(tmp_path):
 def test_the_first_lines_give_the_real_precision():
     assert "precision fp32" in launch(SCRIPT, *SHORT, "--mixed-precision", "fp16")
     assert "precision bf16" in launch(SCRIPT, *SHORT, "--mixed-precision", "bf16")
-
-
-def test_a_copy_of_the_script_runs_from_another_folder(tmp_path):
-    command(sys.executable, shutil.copy(SCRIPT, tmp_path / "mine.py"), *SHORT, cwd=tmp_path)
-    (run,) = tmp_path.glob("runs/mine-smoke-*")
-    assert results(run)["steps"] == 3
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
