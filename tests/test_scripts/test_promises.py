@@ -28,7 +28,7 @@ NOISY = "train_vqvae.py --recipe small"
 MORE_ROWS = {
     "train_meta.py -mc tf": "-o tf_dropout=0.2",
     "train_meta.py -mc oml": "-o optim=SGD|optim_args.lr=0.1",  # whose gradients are of the second order
-    "smoke_triplane.py": "",
+    "smoke_triplane.py": "--image-size 8 --patch 1 --rays 8",
     "train_vqvae.py --recipe small": "--revive-every 0 --lr 1e-3",
     "pretrain_imagegpt.py --objective bert": "",
     "../examples/flow_matching.py": "",
@@ -43,11 +43,10 @@ def trial_of(row, scratch, *more):
 
 
 @pytest.mark.parametrize("row", ROWS)
-@pytest.mark.parametrize("bits", [32, 3])
-def test_a_killed_run_resumes_to_the_same_bits_on_four_processes(row, bits, tmp_path):
-    trial = trial_of(row, tmp_path, "--quantization-bits", bits)
+def test_a_killed_run_with_compressed_gradients_resumes_to_the_same_bits_on_four_processes(row, tmp_path):
+    trial = trial_of(row, tmp_path, "--quantization-bits", 3)
     assert_ok(exact_resume(trial, processes=4))
-    assert ("bytes_sent_per_step" in results(trial.unbroken(4))) == (bits < 32)
+    assert "bytes_sent_per_step" in results(trial.unbroken(4))
 
 
 @pytest.mark.parametrize("row", ROWS | MORE_ROWS)
@@ -58,8 +57,9 @@ def test_the_checker_finds_the_first_three_promises_kept(row, tmp_path):
     independent = row.startswith(INDEPENDENT) and row != NOISY
     assert ("match 1 process with --grad-accum 1" in verdict.reason) == independent, verdict.reason
     assert ("the loss gathers" in verdict.reason) == ("simclr" in row) and "mixes examples" not in verdict.reason
-    if row in MORE_ROWS:
-        assert_ok(exact_resume(trial))
+    processes = 4 if row in ROWS else 2
+    assert_ok(exact_resume(trial, processes))
+    assert "bytes_sent_per_step" not in results(trial.unbroken(processes))
 
 
 @pytest.mark.parametrize("row", ["train_cifar.py", "train_var.py", "train_meta.py -mc tf", "finetune_classifier.py"])
