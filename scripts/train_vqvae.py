@@ -209,7 +209,9 @@ def train_discriminator(run: tk.Run, adversary: Adversary, real: Tensor, fake: T
     """One micro-batch, inside `accumulate`. `real` and `fake` have passed the adversary's view."""
     for group in adversary.optimizer.param_groups:
         group["lr"] = lr
-    verdicts = adversary.net(torch.cat([real, fake.detach()]))
+    both = torch.cat([real, fake.detach()])
+    both.requires_grad_()  # or torch 2.9's group norm crashes on a CPU, with channels last
+    verdicts = adversary.net(both)
     hinge = hinge_loss(*verdicts.chunk(2))
     run.accelerator.backward(hinge)
     adversary.optimizer.step()

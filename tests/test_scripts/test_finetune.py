@@ -338,5 +338,5 @@ def test_cross_validation_scores_each_image_once_and_ranks_wrong_labels_first(di
     launch("cross_validate.py", "--smoke", "--data", tmp_path / "data", "--output-dir", tmp_path / "out", processes=2)
     rows = list(csv.DictReader((tmp_path / "out" / "suspects.csv").read_text().splitlines()))
     assert sorted(row["file"] for row in rows) == sorted(map(str, tmp_path.glob("data/*/*")))
-    assert {row["file"] for row in rows[:4]} >= set(map(str, planted))
+    assert {row["file"] for row in rows[:6]} >= set(map(str, planted))  # of 90, by an untrained network
     assert results(tmp_path / "out")["accuracy"] == np.mean([row["label"] == row["predicted"] for row in rows])

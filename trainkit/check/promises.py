@@ -74,7 +74,10 @@ class Trial:
             return folder  # without its batch norm it has diverged, and the steps before that still count
         if any(job.codes):
             errors = [line for line in lines if line.startswith("error: ") or "Error: " in line]
-            raise LaunchFailed(f"on {_processes(processes)} it ends with: {(errors or lines or ['no message'])[-1]}")
+            # Job.finish ends the other processes with SIGTERM.
+            crashes = [signal.strsignal(-code) for code in job.codes if code and code < 0 and code != -signal.SIGTERM]
+            cause = (errors or crashes or lines or ["no message"])[-1]
+            raise LaunchFailed(f"on {_processes(processes)} it ends with: {cause}")
         if not (folder / NOTES).exists():
             raise LaunchFailed("it never calls tk.start_run and tk.finish_run, so it has no run to check")
         return folder

@@ -131,3 +131,8 @@ def test_a_script_that_cannot_run_gets_one_line(check):
     assert "is not a file" in check("nothing.py")[1]
     (line,) = check(ROOT / "scripts" / "template.py", "--smoke", "--oops")[1].splitlines()
     assert line.startswith("error: ") and "unrecognized arguments: --oops" in line
+
+
+def test_a_crash_is_named_and_not_the_last_line_before_it(check, tmp_path):
+    change = ("    tk.resume(run, net)", "    __import__('os').kill(__import__('os').getpid(), 11)")
+    assert "it ends with: Segmentation fault" in check(edited("template.py", tmp_path / "mine.py", change))[1]
