@@ -5,6 +5,7 @@ under the names of that bucket's parameters.
 """
 
 import hashlib
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -32,9 +33,12 @@ def low_rank_allreduce(state: Compression, bucket: dist.GradBucket) -> Future[Te
         lent.p_memory_dict[index] = state.factors[f"{name}.p"]
         lent.q_memory_dict[index] = state.factors[f"{name}.q"]
 
-    # The hook starts collectives in callbacks, so two buckets at once could pair theirs differently on two ranks.
-    future = powerSGD_hook(lent, bucket)
-    future.wait()
+    # Wherever CUDA is available the hook synchronises the bucket's device, which raises under --cpu.
+    on_gpu = bucket.buffer().is_cuda
+    with patch("torch.cuda.is_available", lambda: on_gpu):
+        future = powerSGD_hook(lent, bucket)
+        # It starts collectives in callbacks, so two buckets at once could pair theirs differently on two ranks.
+        future.wait()
 
     state.residuals[name] = lent.error_dict[index] / ranks  # as the quantising hook's, their sum is what is owed
     q = lent.q_memory_dict[index]

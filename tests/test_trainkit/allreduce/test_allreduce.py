@@ -64,9 +64,17 @@ def test_powersgd_delivers_a_mean_of_its_own_rank_whole_even_after_zeros(ranks):
         torch.testing.assert_close(ranks[0]["PowerSGD"]["outputs"][step], means, rtol=0, atol=1e-4)
 
 
+SEES_A_GPU = """
+import trainkit.run.compression as compression
+from unittest.mock import patch
+hook = compression.low_rank_allreduce
+compression.low_rank_allreduce = patch("torch.cuda.is_available", lambda: True)(hook)
+"""
+
+
 def test_powersgd_resumes_exactly_and_trains_alike_on_other_processes(tmp_path):
     flags = ["--smoke", "--max-steps", 6, "--norm", "group", "--width", 16, "--lr", 0.01, "--powersgd-rank", 2]
-    launch(SCRIPT, *flags, "--output-dir", tmp_path / "whole", processes=4)
+    launch(SCRIPT, *flags, "--cpu", "--output-dir", tmp_path / "whole", processes=4, prelude=SEES_A_GPU)
     launch(SCRIPT, *flags, "--output-dir", tmp_path / "4", "--stop-after", 3, processes=4)
     shutil.copytree(tmp_path / "4", tmp_path / "2")
     for processes, tolerance in [(4, 0), (2, 1e-4)]:

@@ -35,7 +35,7 @@ def read_transforms(
     """The views to fit, those to hold out, and how many frames have no image. No side is over `longest`."""
     fitted, held, origin = _split(source, look_elsewhere=not reading.as_released)
     say(f"training split: {len(fitted)} frames of {source}")
-    say(f"evaluation split: {len(held)} frames, {origin}")
+    say(f"evaluation split: {len(held)} {'frame' if len(held) == 1 else 'frames'}, {origin}")
     frames = [*fitted, *held]
     is_ours = any(OUR_MARK in frame.settings for frame in frames)
     if not (is_ours if reading.masks is None else reading.masks):
