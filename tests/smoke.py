@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
-CORES = os.cpu_count() or 1
-AT_ONCE = min(CORES, 4)  # each takes about a GiB of memory
+AT_ONCE = min(os.cpu_count() or 1, 4)  # so that a laptop's memory holds them
 FAILED = "FAILED"
 
 
@@ -77,7 +76,7 @@ def smoke_flags(job, root):
 def run(script, *flags):
     """Its output is printed whole when it ends, so that two scripts do not mix their lines."""
     words = [sys.executable, SCRIPTS / f"{script}.py", *flags]
-    env = {"OMP_NUM_THREADS": str(CORES // AT_ONCE)} | os.environ
+    env = {"OMP_WAIT_POLICY": "PASSIVE"} | os.environ  # or idle threads would spin on the other scripts' cores
     done = subprocess.run(words, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(f"\n$ python scripts/{script}.py {' '.join(map(str, flags))}\n{done.stdout}", end="", flush=True)
     return done.returncode == 0
@@ -102,11 +101,10 @@ def run_task(jobs, root):
 def main():
     root = fresh_folder("smoke")
     print(f"Running {len(TASKS)} tasks, {AT_ONCE} at a time, in {root}", flush=True)
-    pool = ThreadPoolExecutor(AT_ONCE)
-    rows = list(chain.from_iterable(pool.map(partial(run_task, root=root), TASKS)))
-    compared = run(
-        "compare_runs", root / "train_cifar", root / "train_cifar+fast", "--output-dir", root / "compare_runs"
-    )
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        rows = list(chain.from_iterable(pool.map(partial(run_task, root=root), TASKS)))
+    recipes = root / "train_cifar", root / "train_cifar+fast"
+    compared = run("compare_runs", *recipes, "--output-dir", root / "compare_runs")
     print(f"\n{'script':<21}{'result':<19}{'time':>6}  pictures", *rows, sep="\n")
     if not compared or any(row.endswith(FAILED) for row in rows):
         sys.exit("error: a script failed, and its output is above")

@@ -47,6 +47,10 @@ def import_extra(module: str, extra: str) -> Any:
         ) from error
 
 
+def counted(count: int, one: str, many: str) -> str:
+    return f"{count} {one if count == 1 else many}"
+
+
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:400] or type(error).__name__
 

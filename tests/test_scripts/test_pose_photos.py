@@ -226,4 +226,4 @@ def test_a_fit_with_points_and_masks_keeps_the_promises(posed, tmp_path):
     trial = Trial(ROOT / "scripts" / "fit_triplane.py", flags, tmp_path)
     verdicts = [check(trial) for check in (exact_metrics, same_training, exact_resume)]
     assert [each.outcome for each in verdicts] == ["ok"] * 3
-    assert "match 1 process with --grad-accum 1" in verdicts[1].reason
+    assert "2 processes match 1 process with --grad-accum 1" in verdicts[1].reason

@@ -55,7 +55,7 @@ def test_the_checker_finds_the_first_three_promises_kept(row, tmp_path):
     assert_ok(exact_metrics(trial))
     assert_ok(verdict := same_training(trial))
     independent = row.startswith(INDEPENDENT) and row != NOISY
-    assert ("match 1 process with --grad-accum 1" in verdict.reason) == independent, verdict.reason
+    assert ("2 processes match 1 process with --grad-accum 1" in verdict.reason) == independent, verdict.reason
     assert ("the loss gathers" in verdict.reason) == ("simclr" in row) and "mixes examples" not in verdict.reason
     processes = 4 if row in ROWS else 2
     assert_ok(exact_resume(trial, processes))

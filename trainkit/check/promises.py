@@ -22,6 +22,7 @@ from trainkit.check.causes import (  # noqa: F401
 )
 from trainkit.check.jobs import Job
 from trainkit.check.probe import NOTES, plant, read_notes
+from trainkit.errors import counted
 from trainkit.run.checkpoints import list_checkpoints
 from trainkit.run.metrics import read_rows
 from trainkit.store.files import checksum, read_json, write_json
@@ -60,10 +61,11 @@ class Trial:
         threads = max(1, (os.cpu_count() or 1) // 4)  # the same in every launch, as sums depend on it
         env = {"ACCELERATE_USE_FSDP": self.sharded and processes > 1}
         job = Job(argv, processes, partial(plant, threads, kill_at, held), env, cwd=Path.cwd())
+        who = counted(processes, "process", "processes")
         try:
             job.finish(PATIENCE)
         except TimeoutError as error:
-            raise LaunchFailed(f"on {_processes(processes)} it hangs: do all of them make the same calls?") from error
+            raise LaunchFailed(f"on {who} it hangs: do all of them make the same calls?") from error
 
         lines = job.output.splitlines()
         if not (more or held):  # or they may be about the checker's own changes
@@ -74,10 +76,10 @@ class Trial:
             return folder  # without its batch norm it has diverged, and the steps before that still count
         if any(job.codes):
             errors = [line for line in lines if line.startswith("error: ") or "Error: " in line]
-            # Job.finish ends the other processes with SIGTERM.
-            crashes = [signal.strsignal(-code) for code in job.codes if code and code < 0 and code != -signal.SIGTERM]
+            signals = [-code for code in job.codes if code and code < 0]
+            crashes = [signal.strsignal(each) for each in signals if each != signal.SIGTERM]  # which Job.finish sends
             cause = (errors or crashes or lines or ["no message"])[-1]
-            raise LaunchFailed(f"on {_processes(processes)} it ends with: {cause}")
+            raise LaunchFailed(f"on {who} it ends with: {cause}")
         if not (folder / NOTES).exists():
             raise LaunchFailed("it never calls tk.start_run and tk.finish_run, so it has no run to check")
         return folder
@@ -204,10 +206,6 @@ def exact_resume(trial: Trial, processes: int = 2) -> Verdict:
         cause = "That step comes again with no micro-batches: change state only inside the loop over them"
         return Verdict("FAILED", f"a run stopped while evaluating resumes to another end ({difference}). {cause}")
     return Verdict("ok", "a killed run resumes to the same bits")
-
-
-def _processes(count: int) -> str:
-    return "1 process" if count == 1 else f"{count} processes"
 
 
 def _steady(figures: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from accelerate.utils import DynamoBackend
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from trainkit.errors import UserError, say
+from trainkit.errors import UserError, counted, say
 from trainkit.launch.devices import generator_states, seed_generators
 from trainkit.launch.job import compile_mode, on_main
 from trainkit.launch.parsing import was_typed
@@ -134,5 +134,5 @@ def say_batch(run: Run) -> None:
     size = run.options.batch_size
     alone = accumulation if has_sync_batch_norm(run) else processes * accumulation
     repeat = f"; --grad-accum {alone} repeats it on one device" if processes > 1 else ""
-    noun = "processes" if processes > 1 else "process"
-    say(f"batch: {size} = {processes} {noun} x {accumulation} x {size // processes // accumulation}{repeat}")
+    who = counted(processes, "process", "processes")
+    say(f"batch: {size} = {who} x {accumulation} x {size // processes // accumulation}{repeat}")

@@ -12,7 +12,7 @@ from trainkit.aliases import lookup
 from trainkit.data.images import EXTENSIONS
 from trainkit.data.sets import hold_out
 from trainkit.data.sources.scan import is_image, walk
-from trainkit.errors import UserError, blame, say
+from trainkit.errors import UserError, blame, counted, say
 from trainkit.tasks.triplane.colmap import find_model, with_sightings
 from trainkit.tasks.triplane.views import BAD_JSON, Frame, View, ViewReading, open_views
 
@@ -35,7 +35,7 @@ def read_transforms(
     """The views to fit, those to hold out, and how many frames have no image. No side is over `longest`."""
     fitted, held, origin = _split(source, look_elsewhere=not reading.as_released)
     say(f"training split: {len(fitted)} frames of {source}")
-    say(f"evaluation split: {len(held)} {'frame' if len(held) == 1 else 'frames'}, {origin}")
+    say(f"evaluation split: {counted(len(held), 'frame', 'frames')}, {origin}")
     frames = [*fitted, *held]
     is_ours = any(OUR_MARK in frame.settings for frame in frames)
     if not (is_ours if reading.masks is None else reading.masks):
