@@ -12,7 +12,7 @@ from PIL.Image import Resampling
 from torch import Tensor
 
 import trainkit as tk
-from trainkit.tasks.imagegpt import model_to_use
+from trainkit.tasks.imagegpt.checkpoint_format import model_to_use
 
 
 @dataclass
@@ -23,9 +23,7 @@ class Options(tk.DataOptions):
 def main() -> None:
     options = tk.parse_options(Options, dict(data="digits"))
     model = model_to_use(options.model, options.smoke)
-    data = tk.load_data(
-        Accelerator(cpu=True), tk.data_request(options), model.config.image_size, resample=Resampling.BILINEAR
-    )
+    data = tk.load_splits(Accelerator(cpu=True), options, model.config.image_size, resample=Resampling.BILINEAR)
     colours = model.config.n_clusters
 
     def pairs(images: tk.ImageSet) -> Tensor:

@@ -13,7 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.harness import DEVICE, PRECISIONS, Comparison, autocast
 from models.imagegpt import ImageGPT, ImageGPTConfig
-from trainkit.tasks.imagegpt import save_imagegpt
+from trainkit.tasks.imagegpt.checkpoint_format import save_imagegpt
 
 
 def comparisons() -> Iterator[Comparison]:

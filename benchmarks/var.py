@@ -15,7 +15,7 @@ from models.var import VAR, VARConfig
 from models.var_recipe import image_metrics, objective, parameter_groups, token_losses
 from models.var_sampling import Sampling, sample
 from models.vqvae import VQVAE
-from trainkit.tasks.token_cache import TokenSet
+from trainkit.tasks.var.token_cache import TokenSet
 
 
 def comparisons() -> Iterator[Comparison]:

@@ -101,29 +101,25 @@ def main() -> None:
     # Set-up
     options = tk.parse_options(Options, SMOKE)
     accelerator = Accelerator(**tk.accelerator_settings(options))
-    tk.start_job(accelerator, options)
-    options = tk.find_run(accelerator, options)
+    options = tk.set_up_training(accelerator, options)
 
     # Data
-    data = tk.load_data(accelerator, tk.data_request(options), options.image_size)
+    data = tk.load_splits(accelerator, options, options.image_size)
     val_loader = tk.eval_loader(accelerator, data.val, options.batch_size // options.grad_accum, options.workers)
-    total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
 
     # Model and optimiser
     model = Velocity(options.width)
-    if options.init_from and tk.needs_first_weights(accelerator, options):
-        tk.load_weights(model, options.init_from)
+    tk.init_model(accelerator, options, model)
     optimizer = torch.optim.AdamW(model.parameters())
 
     # The run folder, and any checkpoint in it
-    run = tk.start_run(accelerator, options, model, total_steps, steps_per_epoch, data)
+    run = tk.claim_run(accelerator, options, model, data.train, data)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
-    tk.compress_gradients(run, net)
     tk.resume(run, net)
 
     # Training
     for step, micro_batches in tk.train_batches(run, data.train):
-        lr = options.lr * (1 + math.cos(math.pi * (step - 1) / total_steps)) / 2
+        lr = options.lr * (1 + math.cos(math.pi * (step - 1) / run.total_steps)) / 2
         for group in optimizer.param_groups:
             group["lr"] = lr
 
@@ -137,9 +133,9 @@ def main() -> None:
                 optimizer.zero_grad()
             tk.record(run, loss=loss)
 
-        if tk.evaluation_due(run):
-            tk.log_evaluation(run, evaluate(run, net, tk.stoppable(run, val_loader)))
-            tk.keep_best(run, "loss", higher_is_better=False)
+        if batches := tk.evaluation_batches(run, val_loader):
+            scores = evaluate(run, net, batches)
+            tk.log_and_keep_best(run, scores, "loss", higher_is_better=False)
             tk.log_picture(run, "samples", sample(net, options.image_size, accelerator.device))
         tk.end_step(run, lr=lr)
 

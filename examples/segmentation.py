@@ -32,6 +32,7 @@ IGNORED = 255
 
 @dataclass
 class Options(tk.TrainOptions):
+    omitted = (*tk.READING_FLAGS, "dataset_dir", "white_level", "max_device_gib", "max_bad_share")  # for tk.load_splits
     data: str = tk.option("", "a folder with images/ and masks/")
     image_size: int = tk.common("image_size", 64)
     batch_size: int = tk.common("batch_size", 32)
@@ -117,29 +118,27 @@ def main() -> None:
     pairs = [(file, root / "masks" / f"{file.stem}.png") for file in sorted(root.glob("images/[!.]*"))]
     if len(pairs) < 2:
         raise tk.UserError("give --data a folder with at least two files in images/, and their masks in masks/")
+    fingerprint = tk.files_fingerprint([file for pair in pairs for file in pair])
+    options = tk.find_run(accelerator, options, data=fingerprint)
     kept, held = ([pairs[index] for index in part] for part in tk.hold_out(torch.zeros(len(pairs), dtype=torch.long)))
     size = (options.image_size, options.image_size)
     train = Masked(kept, v2.Compose([v2.RandomResizedCrop(size, (0.5, 1)), v2.RandomHorizontalFlip()]), options.classes)
     val = Masked(held, v2.Resize(size), options.classes)
     val_loader = tk.eval_loader(accelerator, val, options.batch_size // options.grad_accum, options.workers)
-    total_steps, steps_per_epoch = tk.run_length(options, len(train))
 
     # Model and optimiser
     model = build_model(options.width, options.classes)
-    if options.init_from and tk.needs_first_weights(accelerator, options):
-        tk.load_weights(model, options.init_from)
+    tk.init_model(accelerator, options, model)
     optimizer = torch.optim.AdamW(model.parameters())
 
     # The run folder, and any checkpoint in it
-    fingerprint = tk.files_fingerprint([file for pair in pairs for file in pair])
-    run = tk.start_run(accelerator, options, model, total_steps, steps_per_epoch, fingerprint, flip=True)
+    run = tk.claim_run(accelerator, options, model, train, fingerprint, flip=True)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
-    tk.compress_gradients(run, net)
     tk.resume(run, net)
 
     # Training
     for step, micro_batches in tk.train_batches(run, train):
-        lr = options.lr * (1 + math.cos(math.pi * (step - 1) / total_steps)) / 2
+        lr = options.lr * (1 + math.cos(math.pi * (step - 1) / run.total_steps)) / 2
         for group in optimizer.param_groups:
             group["lr"] = lr
 
@@ -153,9 +152,9 @@ def main() -> None:
                 optimizer.zero_grad()
             tk.record(run, loss=loss)
 
-        if tk.evaluation_due(run):
-            tk.log_evaluation(run, evaluate(run, net, tk.stoppable(run, val_loader), options.classes))
-            tk.keep_best(run, "mean_iou", higher_is_better=True)
+        if batches := tk.evaluation_batches(run, val_loader):
+            scores = evaluate(run, net, batches, options.classes)
+            tk.log_and_keep_best(run, scores, "mean_iou", higher_is_better=True)
         tk.end_step(run, lr=lr)
 
     tk.finish_run(run)

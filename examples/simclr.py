@@ -87,32 +87,28 @@ def main() -> None:
     # Set-up
     options = tk.parse_options(Options, SMOKE)
     accelerator = Accelerator(**tk.accelerator_settings(options))
-    tk.start_job(accelerator, options)
-    options = tk.find_run(accelerator, options)
+    options = tk.set_up_training(accelerator, options)
 
     # Data
-    data = tk.load_data(accelerator, tk.data_request(options), options.image_size, labelled=True)
+    data = tk.load_splits(accelerator, options, options.image_size, labelled=True)
     views = TwoViews(data.train, options.image_size, options.crop_scale)
     memory = data.train.subset(torch.arange(0, len(data.train), math.ceil(len(data.train) / MEMORY)))
     memory, val = (tk.drop_unreadable(accelerator, options, each) for each in (memory, data.val))
     loaders = [tk.eval_loader(accelerator, each, options.batch_size, options.workers) for each in (memory, val)]
-    total_steps, steps_per_epoch = tk.run_length(options, len(views))
 
     # Model and optimiser
     model = Encoder(options.width)
-    if options.init_from and tk.needs_first_weights(accelerator, options):
-        tk.load_weights(model, options.init_from)
+    tk.init_model(accelerator, options, model)
     optimizer = torch.optim.AdamW(model.parameters())
 
     # The run folder, and any checkpoint in it
-    run = tk.start_run(accelerator, options, model, total_steps, steps_per_epoch, data)
+    run = tk.claim_run(accelerator, options, model, views, data)
     net, optimizer, memory_loader, val_loader = accelerator.prepare(model, optimizer, *loaders)
-    tk.compress_gradients(run, net)
     tk.resume(run, net)
 
     # Training
     for step, micro_batches in tk.train_batches(run, views):
-        lr = options.lr * (1 + math.cos(math.pi * (step - 1) / total_steps)) / 2
+        lr = options.lr * (1 + math.cos(math.pi * (step - 1) / run.total_steps)) / 2
         for group in optimizer.param_groups:
             group["lr"] = lr
 
@@ -125,12 +121,12 @@ def main() -> None:
                 optimizer.zero_grad()
             tk.record(run, loss=loss)
 
-        if tk.evaluation_due(run):
+        if batches := tk.evaluation_batches(run, val_loader):
             known, known_labels, _ = embed(accelerator, net, tk.stoppable(run, memory_loader))
-            features, labels, positions = embed(accelerator, net, tk.stoppable(run, val_loader))
+            features, labels, positions = embed(accelerator, net, batches)
             nearest = (features @ known.T).argmax(1)
-            tk.log_evaluation(run, tk.accuracy_scores(known_labels[nearest] == labels, positions, val))
-            tk.keep_best(run, "accuracy", higher_is_better=True)
+            scores = tk.accuracy_scores(known_labels[nearest] == labels, positions, val)
+            tk.log_and_keep_best(run, scores, "accuracy", higher_is_better=True)
             shown = range(0, len(labels), math.ceil(len(labels) / 16))
             pairs = [image for row in shown for image in (val[row][0], memory[int(nearest[row])][0])]
             tk.log_picture(run, "neighbours", torch.stack(pairs), labels=["image", "its nearest"] * len(shown))

@@ -19,11 +19,6 @@ ROUNDS = 3  # in the speedrun
 TRANSFORMER_ROUNDS = 5
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """The same singular vectors, with singular values near 1."""
-    return _iterate((matrix / (matrix.norm() + 1e-7))[None])[0]
-
-
 def _iterate(matrices: Tensor, rounds: int = ROUNDS) -> Tensor:
     """(matrices, rows, columns), each of norm 1 at most."""
     if matrices.shape[1] > matrices.shape[2]:

@@ -5,13 +5,16 @@
     python scripts/compare_runs.py runs/a runs/b --figures accuracy loss --output-dir report
 
 It prints the table, and writes comparison.md, .csv and .png. Runs share a row only if they are known to differ in
-nothing but --seed, and the spread is their sample standard deviation. It imports neither torch nor trainkit.
+nothing but --seed, and the spread is their sample standard deviation.
 """
 
 import argparse
 import csv
+import errno
+import fcntl
 import json
 import math
+import os
 import re
 import statistics
 import sys
@@ -24,7 +27,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 FORMAT_VERSION = 1
 # Options that say where and how a job runs, and not what it computes.
@@ -91,34 +93,8 @@ def flattened(options: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def fingerprints_of_run(folder: Path, stored: dict[str, Any]) -> dict[str, str | None]:
-    """None where it is not known. A run of an earlier release has no fingerprints, and other evidence may serve."""
-    options = stored["options"]
-    found = {name: None for name in MODEL_OPTIONS if options.get(name)} | stored.get("sources", {})
-    if "data_fingerprint" in stored:
-        return found | {"data": stored["data_fingerprint"]}
-
-    identity = stored.get("data_identity")
-    if "vae" in found:
-        found["vae"] = identity  # which ends with a digest of the tokenizer
-    origin = (read_json(folder / "base_config" / "config.json") or {}).get("hub_origin")
-    if origin and origin == options.get("init_from"):
-        found["init_from"] = origin
-    if (folder / "roster.safetensors").exists():
-        return found | {"data": manifest_checksum(folder / "roster.safetensors")}
-    by_names_alone = re.fullmatch("([0-9a-f]{16})+", str(identity)) and "script_copy" not in stored
-    return found | {"data": None if by_names_alone else identity}
-
-
-def manifest_checksum(path: Path) -> str | None:
-    with suppress(SafetensorError, KeyError, TypeError), safe_open(path, "numpy") as file:
-        return file.metadata()["checksum"]
-    return None
-
-
-def history_of(folder: Path, stored: dict[str, Any]) -> str:
+def history_of(history: list[dict[str, Any]]) -> str:
     """In words, what changed while the run was training. Empty if nothing did."""
-    history = stored.get("history", [])
     changes = []
     for before, after in pairwise(history):
         words = [
@@ -127,10 +103,6 @@ def history_of(folder: Path, stored: dict[str, Any]) -> str:
             if name != "from_step" and value != before.get(name)
         ]
         changes.append(f"at step {after['from_step']}: {', '.join(words)}")
-    if not history:
-        changes += [f"extended from {path.name}" for path in sorted(folder.glob("finished/*"))]
-        if len(texts := sorted(path.stem for path in folder.glob("code/*.py"))) > 1:
-            changes.append(f"trained by {', '.join(texts)}")
     return "; ".join(changes)
 
 
@@ -143,9 +115,14 @@ def read_run(folder: Path) -> Run | None:
         return None
     settings = flattened(options) | {name: stored[name] for name in ("script", "precision") if name in stored}
     if stored:
-        fingerprints = fingerprints_of_run(folder, stored)
+        if "data_fingerprint" not in stored:
+            from trainkit.old_runs import evidence_of  # which imports torch
+
+            stored = evidence_of(folder)
+        fingerprints = {name: None for name in MODEL_OPTIONS if options.get(name)} | stored.get("sources", {})
+        fingerprints["data"] = stored["data_fingerprint"]
         settings["code"] = Path(stored.get("script_copy") or "").stem.rpartition("-")[2]
-        settings["history"] = history_of(folder, stored)
+        settings["history"] = history_of(stored.get("history", []))
         # Training depends on these two, and not on the processes or --grad-accum as such.
         count = settings.pop("grad_accum", 1) * (results or {}).get("num_processes", 1)
         settings["micro_batches"] = stored.get("history", [{}])[-1].get("micro_batches", count)
@@ -328,6 +305,15 @@ def plot(rows: list[Row], names: list[str], path: Path) -> None:
         figure.savefig(path, dpi=100)
 
 
+def lock_folder(folder: Path) -> None:
+    """Until this process ends. It is the lock of `tk.claim_folder`, which would take seconds to import."""
+    try:
+        fcntl.lockf(os.open(folder / ".run.lock", os.O_WRONLY | os.O_CREAT, 0o666), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN) and os.access(folder, os.W_OK):
+            sys.exit(f"error: another launch is writing to {folder}: stop it, or choose another --output-dir")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="+", type=Path, help="run folders, or folders of them")
@@ -359,6 +345,7 @@ def main() -> None:
     print(table)
     try:
         options.output_dir.mkdir(parents=True, exist_ok=True)
+        lock_folder(options.output_dir)
         (options.output_dir / "comparison.md").write_text(table, encoding="utf-8")
         write_csv(rows, figures, options.output_dir / "comparison.csv")
         (options.output_dir / "comparison.png").unlink(missing_ok=True)

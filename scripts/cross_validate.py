@@ -20,10 +20,16 @@ from torch import Tensor
 
 import trainkit as tk
 from trainkit import option
-from trainkit.tasks.backbones import build_classifier, open_pretrained, untrained
-from trainkit.tasks.classification import class_figures, names_of, write_csv
-from trainkit.tasks.features import backbone_fingerprint
-from trainkit.tasks.heads import INVERSE_PENALTY, feature_sets
+from trainkit.tasks.classification import (
+    INVERSE_PENALTY,
+    backbone_fingerprint,
+    build_classifier,
+    class_figures,
+    feature_sets,
+    names_of,
+    starting_model,
+    write_csv,
+)
 
 SHOWN = 24
 
@@ -60,12 +66,10 @@ def main() -> None:
     options = tk.parse_options(Options, dict(data="digits"))
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
-    if not (options.model or options.smoke):
-        raise tk.UserError("give --model: a hub id such as facebook/dinov2-small, a folder, or an ImageGPT's run")
-    source = open_pretrained(options.model, options.image_size) if options.model else untrained(options.image_size)
+    source = starting_model(options.model, options.image_size, options.smoke)
 
     # The images, and their features
-    data = tk.load_data(accelerator, tk.data_request(options), labelled=True, training=False, **source.framing)
+    data = tk.load_splits(accelerator, options, labelled=True, training=False, **source.framing)
     sets = [tk.drop_unreadable(accelerator, options, each) for each in (data.train, data.val)]
     model = build_classifier(source, data.classes).to(accelerator.device)
     fingerprints = {"model": backbone_fingerprint(model), "data": data.fingerprint}

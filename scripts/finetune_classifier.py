@@ -27,21 +27,27 @@ from torchvision.transforms import v2
 import trainkit as tk
 from models.classifier import Classifier
 from trainkit import common, option
-from trainkit.tasks.backbones import (
-    Pretrained,
+from trainkit.tasks.classification import (
+    backbone_fingerprint,
     build_classifier,
+    class_weights,
+    feature_sets,
+    filling_a_batch,
+    fit_head,
+    gives_several,
+    images_to_score,
     keep_base,
+    label_matrix,
+    label_names,
     locate_pretrained,
     open_pretrained,
     own_base,
-    untrained,
+    predict,
+    score,
+    some_of_each,
+    starting_model,
 )
-from trainkit.tasks.classification import images_to_score, unseen_images
-from trainkit.tasks.features import backbone_fingerprint
-from trainkit.tasks.heads import class_weights, feature_sets, filling_a_batch, fit_head, some_of_each
 from trainkit.tasks.imagegpt_classifier import add_pixel_head, pretraining_loss
-from trainkit.tasks.judging import gives_several, predict, score
-from trainkit.tasks.several_labels import label_matrix, label_names
 
 # Shares of a typical weight: Adam moves a weight by about the learning rate, and one model's are 15 times another's.
 HEAD_RATE = 5e-3
@@ -101,16 +107,6 @@ def check_options(accelerator: Accelerator, options: Options) -> None:
     shares = accelerator.num_processes * options.grad_accum
     if options.mixup and options.batch_size % (2 * shares):
         raise tk.UserError(f"--mixup blends pairs of images: use a --batch-size that is a multiple of {2 * shares}")
-
-
-def find_source(options: Options) -> Pretrained:
-    if resumed := tk.resumed_run(options):
-        return own_base(resumed)
-    if options.init_from:
-        return open_pretrained(options.init_from, options.image_size)
-    if options.smoke:
-        return untrained(options.image_size)
-    raise tk.UserError("give --model: a hub id such as facebook/dinov2-small, a folder, or an ImageGPT's run")
 
 
 def typical_size(parameters: list[nn.Parameter]) -> float:
@@ -196,8 +192,9 @@ def train(accelerator: Accelerator, options: Options) -> None:
     options = tk.find_run(accelerator, options)
 
     # Data
-    source = find_source(options)
-    data = tk.load_data(accelerator, tk.data_request(options), labelled=True, several_labels=True, **source.framing)
+    resumed = tk.resumed_run(options)
+    source = own_base(resumed) if resumed else starting_model(options.init_from, options.image_size, options.smoke)
+    data = tk.load_splits(accelerator, options, labelled=True, several_labels=True, **source.framing)
     labels = label_names(data)
     matrix = label_matrix(data, labels).to(accelerator.device) if labels else None
     if labels and options.balance:
@@ -234,7 +231,6 @@ def train(accelerator: Accelerator, options: Options) -> None:
     net, optimizer = accelerator.prepare(model, optimizer)
     if options.ema:
         accelerator.register_for_checkpointing(scored)
-    tk.compress_gradients(run, net)
     tk.resume(run, net)
 
     # The head alone. With --freeze, features take the place of the images from here on.
@@ -282,14 +278,13 @@ def train(accelerator: Accelerator, options: Options) -> None:
             tk.record(run, loss=loss)
 
         adapting.eval()
-        if tk.evaluation_due(run):
+        if batches := tk.evaluation_batches(run, val_loader):
             for ours, theirs in zip(scored.buffers(), model.buffers(), strict=True):
                 ours.copy_(theirs)  # the running mean of the weights takes batch norm's latest statistics
             pictures = run.folder / "pictures" if step == total_steps else None
-            scores = score(accelerator, scored, tk.stoppable(run, val_loader), data.val, matrix, pictures)
+            scores = score(accelerator, scored, batches, data.val, matrix, pictures)
             run.state["classes"] = scores.pop("classes")
-            tk.log_evaluation(run, scores)
-            tk.keep_best(run, "mean_average_precision" if labels else "accuracy", higher_is_better=True)
+            tk.log_and_keep_best(run, scores, "mean_average_precision" if labels else "accuracy", higher_is_better=True)
         lr = factor * peaks["head" if options.freeze else "backbone"]
         tk.end_step(run, lr=lr, epoch=step / steps_per_epoch)  # logs, saves and stops, each when it is due
 
@@ -311,7 +306,7 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     else:
         data = tk.load_data(accelerator, request, training=False, **source.framing)
         matrix = label_matrix(data, source.classes) if gives_several(model) else None
-        images = images_to_score(data, source.classes) if matrix is None else unseen_images(data)
+        images = images_to_score(data, source.classes) if matrix is None else tk.unseen_images(data)
         fingerprints["data"] = data.fingerprint
     images = tk.drop_unreadable(accelerator, options, images)
     loader = accelerator.prepare(tk.eval_loader(accelerator, images, options.val_batch_size, options.workers))

@@ -25,15 +25,28 @@ import trainkit as tk
 from models.pixels import to_pixels
 from models.triplane.direct import Planes, PlanesConfig
 from trainkit import common, option
-from trainkit.tasks.posed import refuse_reading_flags
-from trainkit.tasks.triplane.capture import read_capture
-from trainkit.tasks.triplane.doubts import judge_fit
-from trainkit.tasks.triplane.health import avoid_old_mps
-from trainkit.tasks.triplane.rays import Rays, find_stage, rays_of, warn_if_missing_the_box
-from trainkit.tasks.triplane.shots import save_fit
-from trainkit.tasks.triplane.showing import depth_pixels, draw_orbit, draw_views, scene_of, score_views
-from trainkit.tasks.triplane.sparse import GUIDED_SHARE, GuidedRays, score_depths, sparse_depths
-from trainkit.tasks.triplane.views import View, view_reading
+from trainkit.tasks.triplane import (
+    GUIDED_SHARE,
+    NOT_FOR_VIEWS,
+    GuidedRays,
+    Rays,
+    View,
+    avoid_old_mps,
+    depth_pixels,
+    draw_orbit,
+    draw_views,
+    find_stage,
+    judge_fit,
+    rays_of,
+    read_capture,
+    save_fit,
+    scene_of,
+    score_depths,
+    score_views,
+    sparse_depths,
+    view_reading,
+    warn_if_missing_the_box,
+)
 
 DECODER_RATE = 0.2  # as a share of the planes'
 SKY_RATE = 0.2
@@ -43,6 +56,7 @@ CLEARING = 1e-3  # weight of the penalty on haze
 
 @dataclass
 class Options(tk.TrainOptions):
+    omitted = NOT_FOR_VIEWS
     data: str = option("scene", "a folder with a transforms.json, a COLMAP model or a dataset.json", "--data_path")
     image_size: int = option(256, "larger views are shrunk until their longer side is this", low=1, high=8192)
     batch_size: int = option(4096, "rays per optimiser step, over all processes", "--rays", low=1)
@@ -79,14 +93,11 @@ SMOKE = dict(image_size=16, batch_size=512, max_steps=60, resolution=32, samples
 
 def read_options() -> Options:
     options = tk.parse_options(Options, SMOKE)
-    if tk.was_typed(options, "epochs") and not tk.was_typed(options, "max_steps"):
-        options.max_steps = None
     for name in ("centre", "up"):
         if len(getattr(options, name)) not in (0, 3):
             raise tk.UserError(f"{tk.flag(name)} takes three numbers: X Y Z")
     if options.up and not any(options.up):
         raise tk.UserError("--up 0 0 0 is no direction")
-    refuse_reading_flags(options)
     return options
 
 
@@ -133,7 +144,6 @@ def main() -> None:
     val = rays_of(capture.held, model.config, accelerator.device)
     warn_if_missing_the_box(pixels)
     val_loader = tk.eval_loader(accelerator, val, options.val_batch_size)
-    total_steps, steps_per_epoch = tk.run_length(options, len(train))
 
     # Optimiser
     groups = [
@@ -144,16 +154,15 @@ def main() -> None:
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-10, fused=True)
 
     # The run folder, and any checkpoint in it
-    run = tk.start_run(accelerator, options, model, total_steps, steps_per_epoch, capture.identity)
+    run = tk.claim_run(accelerator, options, model, train, capture.identity)
     run.unit = "rays"
     run.save_model = partial(save_fit, capture.fitted, val_depths)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
-    tk.compress_gradients(run, net)
     tk.resume(run, net)
 
     # Training
     for step, micro_batches in tk.train_batches(run, train):
-        cosine = (1 + math.cos(math.pi * (step - 1) / total_steps)) / 2
+        cosine = (1 + math.cos(math.pi * (step - 1) / run.total_steps)) / 2
         lr = options.learning_rate * min(step / 10, cosine)
         for group in optimizer.param_groups:
             group["lr"] = group["scale"] * lr
@@ -178,16 +187,16 @@ def main() -> None:
                 optimizer.zero_grad()
             tk.record(run, loss=loss)
 
-        if tk.evaluation_due(run):
-            rendered = render(accelerator, net, tk.stoppable(run, val_loader), capture.held, skip)
+        if batches := tk.evaluation_batches(run, val_loader):
+            rendered = render(accelerator, net, batches, capture.held, skip)
             scores = score_views(rendered, [view.mask for view in capture.held])
-            tk.log_evaluation(run, scores | score_depths(model, val_depths, skip))
-            tk.keep_best(run, "psnr", higher_is_better=True)
+            scores |= score_depths(model, val_depths, skip)
+            tk.log_and_keep_best(run, scores, "psnr", higher_is_better=True)
             draw_views(rendered, run.folder / "pictures" / "render.png")
         tk.end_step(run, lr=lr)  # logs, saves and stops, each when it is due
 
     # What the fit could not explain, and an orbit
-    verdict = tk.on_main(accelerator, judge_fit, model, pixels, capture.fitted, not options.exact, total_steps)
+    verdict = tk.on_main(accelerator, judge_fit, model, pixels, capture.fitted, not options.exact, run.total_steps)
     if accelerator.is_main_process:
         draw_orbit(scene_of(model), min(96, options.image_size), run.folder / "pictures" / "orbit.gif")
     tk.finish_run(run, missing_frames=capture.missing, **verdict)

@@ -25,13 +25,29 @@ from tqdm import tqdm
 import trainkit as tk
 from models.meta import MetaConfig
 from trainkit import common, option
-from trainkit.tasks.meta.classes import Pool, counts_that_fit, overrules_folder, read_pool, split_classes
-from trainkit.tasks.meta.config import AS_OPTIONS, IGNORED, Recipe, overridden, read_config, typed
-from trainkit.tasks.meta.episodes import Stream, draw_episodes
-from trainkit.tasks.meta.forgetting import plot_forgetting, scores_along, summarise
-from trainkit.tasks.meta.pictures import plot_episode
-from trainkit.tasks.meta.runs import SavedRun, build_learner, read_run
-from trainkit.tasks.presets import find_preset
+from trainkit.tasks.meta import (
+    AS_OPTIONS,
+    IGNORED,
+    Pool,
+    Recipe,
+    SavedRun,
+    Stream,
+    build_learner,
+    counts_that_fit,
+    draw_episodes,
+    is_data_of,
+    overridden,
+    overrules_folder,
+    plot_episode,
+    plot_forgetting,
+    read_pool,
+    read_preset,
+    read_run,
+    scores_along,
+    split_classes,
+    summarise,
+    typed,
+)
 
 CHANGEABLE = ("tasks", "train_shots", "test_shots", "meta_train_classes", "meta_test_classes")
 UNTRAINED = dict(model="ClassIncrementalModel", dataset="digits", x_c=1, x_h=16, x_w=16, tasks=3, eval_iters=2)
@@ -39,6 +55,7 @@ UNTRAINED = dict(model="ClassIncrementalModel", dataset="digits", x_c=1, x_h=16,
 
 @dataclass
 class Options(tk.DataOptions):
+    omitted = ("workers", "image_size")
     output_dir: str | None = common("output_dir", None, "-l")
     data: str = common("data", "")
     max_device_gib: float = common("max_device_gib", 16.0)
@@ -64,15 +81,13 @@ def scoring_config(options: Options, saved: dict[str, Any]) -> dict[str, Any]:
     for name, family, key in [(options.model_config, "model", "model"), (options.data_config, "data", "dataset")]:
         if not name:
             continue
-        theirs = read_config(find_preset(name, f"meta/{family}")).get(key)
+        theirs = read_preset(name, family).get(key)
         if theirs != saved.get(key):
             raise tk.UserError(f"{name} has {key} {theirs}, and the run has {saved.get(key)}: -l alone is enough")
     config = overridden(saved, options.override)
     for key, value in config.items():
         if key not in (*CHANGEABLE, *AS_OPTIONS, *IGNORED) and value != saved.get(key):
             raise tk.UserError(f"--override sets {key} to {value}, and the run has {saved.get(key)}: leave it out")
-    if options.image_size not in (None, config.get("x_w")):
-        raise tk.UserError(f"--image-size is {options.image_size}, and the run has {config.get('x_w')}: leave it out")
     return config | {name: value for name in CHANGEABLE if (value := getattr(options, name))}
 
 
@@ -89,10 +104,7 @@ def check_split_is_known(recipe: Recipe, identity: str) -> None:
 def choose_classes(options: Options, saved: SavedRun, recipe: Recipe, pool: Pool, tasks: int) -> dict[str, list[str]]:
     """The classes of each side to score. Those of other data are all meta-test classes."""
     known = set(map(str, [*recipe.meta_train_classes, *recipe.meta_test_classes]))
-    if saved.data_fingerprint:
-        is_other = saved.data_fingerprint != pool.data.fingerprint
-    else:
-        is_other = saved.data_identity not in ("", pool.identity)
+    is_other = "data_identity" in saved.stored and not is_data_of(saved.stored, pool.data)
     has_lists = options.meta_train_classes or options.meta_test_classes or "_classes" in options.override
     if options.new_classes or (is_other and not has_lists and not known <= pool.members.keys()):
         if shared := sorted(pool.members.keys() & set(map(str, recipe.meta_train_classes))):
@@ -102,9 +114,9 @@ def choose_classes(options: Options, saved: SavedRun, recipe: Recipe, pool: Pool
         tk.say(
             "warning: --data differs from the run's, and has its classes' names: if they are others, add --new-classes"
         )
-    if not saved.options and recipe.dataset == "omniglot" and not has_lists and not pool.reserved:
+    if not saved.stored and recipe.dataset == "omniglot" and not has_lists and not pool.reserved:
         raise tk.UserError("this run is of Omniglot, and --data does not look like it: add --new-classes to score it")
-    if not saved.options:
+    if not saved.stored:
         check_split_is_known(recipe, pool.identity)
     return split_classes(pool, recipe, tasks)
 
@@ -196,7 +208,8 @@ def main() -> None:
     folder = tk.output_folder(accelerator, options)
     if options.smoke and not any(folder.glob("*")):
         tk.say("note: --smoke without a run scores an untrained prototypical network")
-        saved = SavedRun(UNTRAINED, build_learner(typed(MetaConfig, UNTRAINED)).state_dict(), 0, {"data": "digits"})
+        weights = build_learner(typed(MetaConfig, UNTRAINED)).state_dict()
+        saved = SavedRun(UNTRAINED, weights, step=0, stored={"options": {}})
     elif options.output_dir:
         saved = read_run(folder, options.allow_unfinished)
     else:
@@ -217,9 +230,10 @@ def main() -> None:
     if config.input_type == "image":
         if options.data and not tk.was_typed(options, "data") and overrules_folder(merged, options.data):
             options.data = ""  # it was only what lay in --dataset-dir
-        options.data = options.data or saved.options.get("data", recipe.dataset)
-        options = tk.with_preset(options, tk.as_read_before(options, saved.options))
-        options.dataset_dir = options.dataset_dir or saved.options.get("dataset_dir")
+        trained_with = saved.stored.get("options", {})
+        options.data = options.data or trained_with.get("data", recipe.dataset)
+        options = tk.with_preset(options, tk.as_read_before(options, trained_with))
+        options.dataset_dir = options.dataset_dir or trained_with.get("dataset_dir")
         pool = read_pool(accelerator, tk.data_request(options), config, recipe.dataset)
         split = choose_classes(options, saved, recipe, pool, config.tasks)
     is_own_data = "train" in split
@@ -228,6 +242,13 @@ def main() -> None:
         fault, counts = counts_that_fit(pool, config, lambda _: [split[side] for side in sides])
         if fault:
             raise tk.UserError(f"{fault}: use {' '.join(f'{tk.flag(name)} {count}' for name, count in counts.items())}")
+
+    # The output folder. Only a part of the run's is claimed, as its trainer may still be at work.
+    settings = {name: getattr(config, name) for name in CHANGEABLE[:3]}
+    settings |= {"examples": episodes, "steps": saved.step, "seed": options.seed, "split": tk.digest(split)}
+    if pool and not is_own_data:  # the run's own scores stay
+        folder = folder / "evaluations" / f"{tk.as_word(options.data)}-{tk.digest(settings, pool.data.fingerprint)[:8]}"
+    tk.on_main(accelerator, tk.claim_folder, folder / "scores" if is_own_data else folder, ())
 
     # Scoring. The meta-train seed is not the trainer's, so that the episodes are fresh.
     seeds = {"train": tk.derive_seed(options.seed, "scoring"), "test": options.seed}
@@ -242,10 +263,6 @@ def main() -> None:
     say_scores(results, sides)
 
     # Results
-    settings = {name: getattr(config, name) for name in CHANGEABLE[:3]}
-    settings |= {"examples": episodes, "steps": saved.step, "seed": options.seed, "split": tk.digest(split)}
-    if pool and not is_own_data:  # the run's own scores stay
-        folder = folder / "evaluations" / f"{tk.as_word(options.data)}-{tk.digest(settings, pool.data.fingerprint)[:8]}"
     plot_by_task(results, folder / "meta_train_scores.png")
     if options.forgetting:
         plot_forgetting(results, folder / "forgetting.png")

@@ -21,17 +21,21 @@ from accelerate import Accelerator
 
 import trainkit as tk
 from trainkit import option
-from trainkit.tasks.triplane.photos import (
+from trainkit.tasks.triplane import (
+    OUTPUTS,
     Photo,
+    draw_cameras,
     find_inputs,
     inputs_fingerprint,
     is_video,
+    load_colmap,
+    publish_outputs,
     read_photos,
     read_video,
     traced_photos,
+    write_model,
     write_photos,
 )
-from trainkit.tasks.triplane.reconstruction import OUTPUTS, draw_cameras, load_colmap, publish_outputs, write_model
 
 FEWEST_PHOTOS = 4
 FEWEST_FEATURES = 100  # in a typical photo; COLMAP wants as many matches to begin with
@@ -41,6 +45,7 @@ HOW_TO_SHOOT = "walk around a still, textured scene in even light, and take a sh
 
 @dataclass
 class Options(tk.LaunchOptions):
+    omitted = ("cpu", "mixed_precision", "tf32")
     data: str | None = option(None, "a folder of photos, or a video")
     masks: str | None = option(None, "a folder of masks, named as the photos; by default masks/ among them")
     frames: int = option(40, "how many to take from a video", low=FEWEST_PHOTOS, high=2000)

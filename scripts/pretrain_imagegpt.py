@@ -16,7 +16,6 @@ command resumes a stopped run. docs/imagegpt.md has the results.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -30,7 +29,6 @@ from models.imagegpt import MASKED_SHARE, ImageGPT, ImageGPTConfig
 from models.muon import MuonAdamW, held_then_linear
 from trainkit import common, option
 from trainkit.tasks.imagegpt import fit_palette, load_imagegpt, read_palette, save_imagegpt
-from trainkit.tasks.presets import as_options, find_preset, read_yaml
 
 SHAPE = ("image_size", "n_clusters", "hidden_size", "n_layers", "n_heads", "objective")
 DROPOUTS = ("embed_pdrop", "attn_pdrop", "resid_pdrop", "mlp_pdrop")
@@ -67,45 +65,36 @@ class Options(tk.TrainOptions):
     device: str | None = option(None, "cpu means --cpu; accelerate launch --gpu_ids chooses GPUs", free=True)
 
 
-SMOKE = dict(data="digits", image_size=8, n_clusters=8, hidden_size=32, n_layers=2, epochs=2, warmup_steps=10)
+SMOKE = dict(data="digits", image_size=8, n_clusters=8, hidden_size=32, n_layers=2, n_heads=2)
+SMOKE |= dict(batch_size=32, epochs=2, warmup_steps=10)
 MUON = dict(warmup_steps=0)
 MUON_ADAMW_RATE = 0.01  # of the embeddings, norms and head at width 64. It falls as the root of the width
 
 
-def read_options() -> tuple[Options, dict[str, Any]]:
-    """The options, and those of them that --config sets. A flag beats that."""
-    options = tk.parse_options(Options, SMOKE)
-    preset = {}
-    if options.config:
-        path = find_preset(options.config, "imagegpt")
-        values = read_yaml(path)
-        values.pop("name", None)  # the original's files have one
-        preset = as_options(Options, values, path)
-        options = tk.with_preset(options, preset)
+def read_options() -> Options:
+    options = tk.parse_options(Options, SMOKE, configs="imagegpt")
     if options.device not in (None, "cpu"):
         raise tk.UserError(f"--device {options.device}: choose GPUs with accelerate launch --gpu_ids {options.device}")
     options.cpu |= options.device == "cpu"
-    return options, preset
+    return options
 
 
-def with_muon_defaults(options: Options, preset: dict[str, Any]) -> Options:
-    """A named preset's learning rate and warm-up are AdamW's, so only those of a user's own file count."""
-    from_file = preset if options.config and Path(options.config).expanduser().is_file() else {}
-    tuned = MUON | dict(learning_rate=MUON_ADAMW_RATE * (64 / options.hidden_size) ** 0.5)
-    return tk.with_preset(options, {name: from_file.get(name, value) for name, value in tuned.items()})
+def with_muon_defaults(options: Options) -> Options:
+    """They replace a named preset's learning rate and warm-up, which are AdamW's."""
+    return tk.with_preset(options, MUON | dict(learning_rate=MUON_ADAMW_RATE * (64 / options.hidden_size) ** 0.5))
 
 
-def complete_options(accelerator: Accelerator, options: Options, preset: dict[str, Any]) -> Options:
+def complete_options(accelerator: Accelerator, options: Options) -> Options:
     """With the run to resume, the shape of --init-from, and Muon's defaults, which follow from that shape."""
-    derived = [name for name in SHAPE if options.init_from and name not in preset]
+    derived = [name for name in SHAPE if options.init_from and tk.layer_of(options, name) != tk.Layer.PRESET]
     if options.optimizer == "muon":
-        options = with_muon_defaults(options, preset)
+        options = with_muon_defaults(options)
         derived += ["learning_rate"] if "hidden_size" in derived else []
     options = tk.find_run(accelerator, options, derived)
     if options.init_from:
         source = tk.resumed_config(options, ImageGPTConfig) or load_imagegpt(options.init_from).config
         shape = {name: getattr(source, name) for name in SHAPE}
-        options = tk.with_preset(options, shape | preset)
+        options = tk.with_preset(options, {name: shape[name] for name in SHAPE if name in derived})
         for name, theirs in shape.items():
             ours = getattr(options, name)
             if ours != theirs:
@@ -113,8 +102,8 @@ def complete_options(accelerator: Accelerator, options: Options, preset: dict[st
         if options.clusters:
             raise tk.UserError("--init-from brings the palette that its weights were trained with: drop --clusters")
     if options.optimizer == "muon":
-        options = with_muon_defaults(options, preset)
-    elif tk.was_typed(options, "muon_lr"):
+        options = with_muon_defaults(options)
+    elif tk.layer_of(options, "muon_lr") == tk.Layer.TYPED:
         raise tk.UserError("--muon-lr needs --optimizer muon")
     if options.hidden_size % options.n_heads:
         raise tk.UserError(f"--n-heads {options.n_heads} does not divide --hidden-size {options.hidden_size}")
@@ -205,19 +194,15 @@ def draw_samples(accelerator: Accelerator, options: Options, model: ImageGPT) ->
 
 def main() -> None:
     # Set-up
-    options, preset = read_options()
+    options = read_options()
     accelerator = Accelerator(**tk.accelerator_settings(options, sharding=True))
     tk.start_job(accelerator, options)
-    options = complete_options(accelerator, options, preset)
+    options = complete_options(accelerator, options)
 
     # Data
     side = options.image_size
-    data = tk.load_data(
-        accelerator, tk.data_request(options), side, resample=Resampling.BILINEAR
-    )  # as transformers resizes
+    data = tk.load_splits(accelerator, options, side, resample=Resampling.BILINEAR)  # as transformers resizes
     val_loader = tk.eval_loader(accelerator, data.val, options.batch_size // options.grad_accum, options.workers)
-    total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
-    tk.check_warm_up("--warmup-steps", options.warmup_steps, total_steps)
 
     # Model and optimiser
     with tk.building(accelerator):
@@ -230,12 +215,10 @@ def main() -> None:
     sources = {}
     if options.clusters and tk.needs_first_weights(accelerator, options):
         sources["clusters"] = tk.digest(model.palette.tolist())
-    run = tk.start_run(
-        accelerator, options, model, total_steps, steps_per_epoch, data, flip=options.flip, sources=sources
-    )
+    run = tk.claim_run(accelerator, options, model, data.train, data, flip=options.flip, sources=sources)
     run.save_model = save_imagegpt
+    tk.check_warm_up("--warmup-steps", options.warmup_steps, run.total_steps)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
-    tk.compress_gradients(run, net)
     tk.resume(run, net)
 
     # A dataset that is held on the device is quantised once; only now is the palette sure to be the run's.
@@ -247,7 +230,7 @@ def main() -> None:
     # Training. Each hidden pixel weighs the same, so the divisor is their expected number, and not a micro-batch's own.
     scored_pixels = side**2 * (MASKED_SHARE if options.objective == "bert" else 1)
     for step, micro_batches in tk.train_batches(run, data.train):
-        lr = learning_rate(options, step, total_steps)
+        lr = learning_rate(options, step, run.total_steps)
         for group in optimizer.param_groups:
             group["lr"] = lr * options.muon_lr / options.learning_rate if group.get("orthogonal") else lr
 
@@ -265,12 +248,12 @@ def main() -> None:
                 optimizer.zero_grad()
             tk.record(run, loss=loss)
 
-        if tk.evaluation_due(run):
-            tk.log_evaluation(run, evaluate(run, net, model, tk.stoppable(run, val_loader)))
-            tk.keep_best(run, "loss", higher_is_better=False)
+        if batches := tk.evaluation_batches(run, val_loader):
+            scores = evaluate(run, net, model, batches)
+            tk.log_and_keep_best(run, scores, "loss", higher_is_better=False)
             if options.samples:
                 tk.log_picture(run, "samples", draw_samples(accelerator, options, model))
-        tk.end_step(run, lr=lr, epoch=step / steps_per_epoch)  # logs, saves and stops, each when it is due
+        tk.end_step(run, lr=lr, epoch=step / run.steps_per_epoch)  # logs, saves and stops, each when it is due
 
     tk.finish_run(run, uniform_loss=math.log(options.n_clusters))
 

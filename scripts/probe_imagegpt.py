@@ -30,6 +30,7 @@ from trainkit.tasks.imagegpt import model_to_use
 
 @dataclass
 class Options(tk.DataOptions):
+    omitted = ("image_size",)
     model: str | None = option(None, "a run, a transformers folder or a hub id", "--init-from")
     untrained: bool = option(False, "probe fresh weights of the same shape and palette, as a baseline")
     train_images: int | None = option(None, "use only this many training images", low=2)
@@ -62,12 +63,10 @@ def main() -> None:
         model = ImageGPT(model.config, model.palette).eval()
     model.to(accelerator.device)
     side = model.config.image_size
-    if options.image_size not in (None, side):
-        raise tk.UserError(f"--image-size is {options.image_size}, and the model reads {side}x{side}: leave it out")
 
     # Data
     options = tk.with_preset(options, {"white_level": tk.read_record(options.model).white_level})
-    data = tk.load_data(accelerator, tk.data_request(options), side, labelled=True, resample=Resampling.BILINEAR)
+    data = tk.load_splits(accelerator, options, side, labelled=True, resample=Resampling.BILINEAR)
     test_images = tk.drop_unreadable(accelerator, options, data.val)
     train_images = data.train
     if options.train_images:

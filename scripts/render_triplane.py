@@ -21,17 +21,24 @@ import trainkit as tk
 from models.triplane.direct import Planes, PlanesConfig
 from models.triplane.model import Triplane
 from trainkit import option
-from trainkit.tasks.triplane.mesh_files import write_mesh
-from trainkit.tasks.triplane.meshes import (
+from trainkit.tasks.triplane import (
+    SavedCameras,
+    Scene,
     density_surface,
     field_colours,
     fused_surface,
     measure_mesh,
+    orbit_cameras,
+    orbit_pixels,
+    read_cameras,
+    save_gif,
+    scene_of,
+    shoot,
     shot_colours,
     simplified,
+    with_photos,
+    write_mesh,
 )
-from trainkit.tasks.triplane.shots import SavedCameras, orbit_cameras, read_cameras, shoot, with_photos
-from trainkit.tasks.triplane.showing import Scene, orbit_pixels, save_gif, scene_of
 
 FUSED = dict(surface="fused", faces=30_000, texture_size=2048)  # the defaults that come with a fused surface
 MESH_OPTIONS = ("surface", "faces", "texture_size", "data")
@@ -39,6 +46,7 @@ MESH_OPTIONS = ("surface", "faces", "texture_size", "data")
 
 @dataclass
 class Options(tk.LaunchOptions):
+    omitted = ("seed",)
     model: str | None = option(None, "a run, or its model or best folder", "--init-from")
     image_size: int = option(192, "side of a frame in pixels", "--size", low=1, high=2048)
     frames: int = option(36, "in the orbit", low=1, high=1000)

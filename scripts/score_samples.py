@@ -23,8 +23,8 @@ from torch import Tensor
 import trainkit as tk
 from models.distances import NEIGHBOURS, compare, frechet_distance, gaussian_of, nearest
 from trainkit import option
-from trainkit.tasks.features import extract_features
-from trainkit.tasks.scoring import (
+from trainkit.tasks.classification import extract_features
+from trainkit.tasks.samples import (
     ARRAYS,
     NpzImages,
     feature_network,
@@ -72,9 +72,7 @@ def real_images(accelerator: Accelerator, options: Options, side: int) -> tuple[
     if options.data.endswith(ARRAYS):
         images = read_samples(options.data, side, whole=False)
         return images, None, [samples_fingerprint(images)]
-    data = tk.load_data(
-        accelerator, tk.data_request(options), side, training=False, resample=Resampling[options.resample.upper()]
-    )
+    data = tk.load_splits(accelerator, options, side, training=False, resample=Resampling[options.resample.upper()])
     reference = data.val if options.reference == "eval" else data.train
     if data.held_out and options.reference == "train" and not options.baseline:
         reference = data.train.joined(data.val)  # the data has no split of its own, and nothing needs holding out
@@ -112,7 +110,7 @@ def main() -> None:
         samples = read_samples(options.samples, options.image_size, options.white_level)
     elif options.smoke:
         tk.say("note: --smoke without --samples scores real images")
-        samples = tk.load_data(accelerator, tk.data_request(options), options.image_size or 8).val
+        samples = tk.load_splits(accelerator, options, options.image_size or 8).val
     else:
         raise tk.UserError("give --samples: a folder of images, a sampler's output folder, or an .npz")
     network = feature_network(options.features, options.feature_size, options.inception_weights, device)

@@ -7,34 +7,46 @@
 
 It takes a few optimiser steps at full size, prints a table of checks and one of the processes, and exits with 1 if a
 check fails. With --fit-steps it then fits a model to posed views, and writes an orbit; the options of a training run
-apply to that fit. A --data with a transforms.json goes to fit_triplane.py instead. docs/triplane.md has the results.
+apply to that fit. fit_triplane.py takes other formats of views, and is faster. docs/triplane.md has the results.
 """
 
+import math
 import os
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from accelerate import Accelerator, GradScalerKwargs
-from torch import Tensor
+from torch import Tensor, nn
 
 import trainkit as tk
-from models.triplane.cameras import check_camera, frontal_camera
-from models.triplane.model import Triplane
+from models.triplane.cameras import RIGS, check_camera, frontal_camera
+from models.triplane.model import Triplane, TriplaneConfig, Views
 from models.triplane.scene import render_scene, trace_scene
-from trainkit import option
-from trainkit.tasks.posed import refuse_reading_flags, warn_of_pixel_units
-from trainkit.tasks.triplane import health
-from trainkit.tasks.triplane.handover import hand_over_to_direct_fit
-from trainkit.tasks.triplane.health import avoid_old_mps
-from trainkit.tasks.triplane.vit import (
-    VitOptions,
+from trainkit import common, option
+from trainkit.tasks.triplane import (
+    NOT_FOR_VIEWS,
+    allreduce_bandwidth,
+    avoid_old_mps,
+    clock,
     colour_and_depth,
-    fit,
-    image_loss,
-    model_config,
-    regularising,
+    describe_processes,
+    draw_orbit,
+    draw_views,
+    gradients_are_means,
+    on_every_process,
+    own_gradients,
+    read_views,
+    same_weights,
+    scene_of,
+    scene_views,
+    score_views,
+    training_list,
     warn_if_blind,
+    warn_of_pixel_units,
 )
 
 PRECISION_TOLERANCE = 0.02  # mean difference of pixels in [-1, 1]
@@ -42,35 +54,73 @@ FIT_ONLY = ("data", "init_from", "grad_accum", "quantization_bits", "powersgd_ra
 CAPTIONS = [["ray-traced"], ["volume-rendered:", "should look alike"], ["the model,", "barely trained"], ["its depth"]]
 
 
-@dataclass
-class Options(VitOptions):
-    """VitOptions has those of the model, and of a fit."""
+Regulariser = Literal["l1", "l1-alt", "monotonic-detach", "monotonic-fixed", "total-variation"]
 
+
+@dataclass
+class Options(tk.TrainOptions):
+    omitted = NOT_FOR_VIEWS
+    cfg: Literal["ffhq", "afhq", "shapenet"] = option("ffhq", "the cameras, ray range and samples per ray")
+    image_size: int = common("image_size", 128)
+    patch: int = option(16, "plane texels along each of the 14 tokens of a side", low=1, high=64)
+    sr_module: Literal["none", "conv"] = option("none", "conv renders at half size, and enlarges with convolutions")
+    plane_axes: Literal["corrected", "eg3d"] = option("corrected", "eg3d is the original's, with no y-z plane")
+    density_reg: float = option(0.25, "weight of the density regulariser; 0 is off", low=0)
+    density_reg_every: int = option(4, "apply it on one step in this many, that many times as strong", low=1)
+    density_reg_p_dist: float = option(0.004, "distance between the points that l1 compares", above=0)
+    reg_type: Regulariser = option("l1", "the density regulariser")
+    decoder_lr_mul: float = option(1.0, "factor on the field decoder's learning rate", above=0)
+    c_scale: float = option(1.0, "factor on the camera that conditions the tokens; 0 is off", low=0)
+    chunk: int = option(2048, "rays marched at a time; 0 is all", low=0, free=True)
+    learning_rate: float = option(1e-3, "Adam's learning rate; in a fit it falls by a cosine", "--lr", above=0)
+    max_steps: int | None = common("max_steps", None, "--fit-steps")
+    epochs: float = common("epochs", None)
+    data: str = option("scene", "what to fit: scene, or a folder or zip with a dataset.json", "--data_path")
+    rays: int = option(256, "pixels fitted in each view of a batch; all with --sr-module conv", low=1)
+    orbit: Literal["sway", "turn"] | None = option(None, "by default turn for shapenet, else sway", free=True)
     camera: list[float] = option([], "25 numbers to check with; by default the frontal camera", free=True)
     steps: int = option(3, "optimiser steps to check", low=2, free=True)
 
 
-SMOKE = dict(image_size=16, patch=2, steps=2)
-SMOKE_FIT = SMOKE | dict(rays=32)
+SMOKE = dict(image_size=16, patch=2, steps=2, rays=32)
 FIT = dict(image_size=64, patch=4, batch_size=8, eval_every=200, decoder_lr_mul=10.0)  # sized for a CPU
 
 
 def read_options() -> tuple[Options, bool]:
     """The options, and whether they ask for a fit."""
-    options = tk.parse_options(Options, {})
+    options = tk.parse_options(Options, SMOKE)
     fitting = bool(options.max_steps or options.epochs)
-    preset = dict(FIT) if fitting else {"batch_size": int(os.environ.get("WORLD_SIZE", "1"))}
-    if options.smoke:
-        preset |= SMOKE_FIT if fitting else SMOKE
-    options = tk.with_preset(options, preset)
+    one_image_each = {"batch_size": int(os.environ.get("WORLD_SIZE", "1"))}
+    options = tk.merge_options(options, {tk.Layer.PRESET: FIT if fitting else one_image_each})
+    if training_list(options.data) and not Path(options.data, "dataset.json").expanduser().exists():
+        raise tk.UserError(f"{options.data} has a transforms.json: run fit_triplane.py, with the same flags")
     for name in FIT_ONLY:
-        if not fitting and getattr(options, name) != getattr(Options, name):
+        if not fitting and tk.was_typed(options, name) and getattr(options, name) != getattr(Options, name):
             raise tk.UserError(f"{tk.flag(name)} applies to a fit: add --fit-steps")
-    refuse_reading_flags(options)
     if options.sr_module == "conv" and options.image_size % 2:
         raise tk.UserError(f"--sr-module conv needs an even --image-size, not {options.image_size}")
     avoid_old_mps(options)
     return options, fitting
+
+
+def model_config(options: Options) -> TriplaneConfig:
+    shared = {name: value for name, value in asdict(options).items() if name in TriplaneConfig.__annotations__}
+    return TriplaneConfig(**asdict(RIGS[options.cfg]), **shared, super_resolution=options.sr_module == "conv")
+
+
+def regularising(options: Options, step: int) -> bool:
+    return options.density_reg > 0 and (step - 1) % options.density_reg_every == 0
+
+
+def image_loss(views: Views, targets: Tensor, options: Options) -> Tensor:
+    """targets: uint8. The raw image is trained too, so that the geometry has to explain the picture."""
+    targets = targets / 127.5 - 1
+    loss = F.mse_loss(views.image, targets)
+    if options.sr_module == "conv":
+        loss = loss + F.mse_loss(views.image_raw, F.avg_pool2d(targets, 2))
+    if views.penalty is not None:
+        loss = loss + options.density_reg_every * views.penalty
+    return loss
 
 
 @torch.no_grad()
@@ -108,34 +158,34 @@ def check(accelerator: Accelerator, options: Options) -> tuple[dict[str, Any], T
     error = precision_error(accelerator, model, tokens, cameras)
     optimizer = torch.optim.Adam(model.parameters(), options.learning_rate, fused=True)
     net, optimizer = accelerator.prepare(model, optimizer)
-    checks = {"same_weights_before": health.same_weights(model), "mixed_precision": error < PRECISION_TOLERANCE}
+    checks = {"same_weights_before": same_weights(model), "mixed_precision": error < PRECISION_TOLERANCE}
     seconds, losses = [], []
     for step in range(1, options.steps + 1):
-        start = health.clock(device)
-        with health.own_gradients(model) as own:
+        start = clock(device)
+        with own_gradients(model) as own:
             views = net(tokens, cameras, regularise=regularising(options, step))
             loss = image_loss(views, targets, options)
             accelerator.backward(loss)
-        paused = health.clock(device)
+        paused = clock(device)
         checks |= {
             "output_shape": views.image.shape == (share, 3, config.image_size, config.image_size),
             "finite_outputs": all(each.isfinite().all() for each in views if each is not None),
             "finite_gradients": all(gradient.isfinite().all() for gradient in own.values()),
             "every_parameter_has_a_gradient": all(p in own and own[p].any() for p in model.parameters()),
-            "gradients_are_the_mean": health.gradients_are_means(accelerator, model, own),
+            "gradients_are_the_mean": gradients_are_means(accelerator, model, own),
         }
-        checks = health.on_every_process(checks)
-        resumed = health.clock(device)
+        checks = on_every_process(checks)
+        resumed = clock(device)
         optimizer.step()
         optimizer.zero_grad()
-        seconds.append(paused - start + health.clock(device) - resumed)
+        seconds.append(paused - start + clock(device) - resumed)
         losses.append(loss.nan_to_num(-1, -1).item())
         if not all(checks.values()):
             break
-    checks["same_weights_after"] = health.same_weights(model)
+    checks["same_weights_after"] = same_weights(model)
 
-    processes = health.describe_processes(accelerator, seconds[-1])
-    bandwidth = health.allreduce_bandwidth(accelerator)
+    processes = describe_processes(accelerator, seconds[-1])
+    bandwidth = allreduce_bandwidth(accelerator)
     tk.say_table([{"check": name, "result": "ok" if passed else "FAILED"} for name, passed in checks.items()])
     tk.say_table(processes)
     results = {"image_shape": list(views.image.shape), "checks": checks, "processes": processes, "losses": losses}
@@ -151,9 +201,81 @@ def stop_if_failed(checks: dict[str, bool]) -> None:
         raise tk.UserError(f"failed checks: {', '.join(failed)}")
 
 
+@torch.no_grad()
+def render_views(
+    accelerator: Accelerator, net: nn.Module, config: TriplaneConfig, scene: dict[str, Tensor], batches: Iterable[Any]
+) -> list[Tensor]:
+    """For each view, (3, 3, side, side) uint8 on the CPU: its photo, its render and its depth."""
+    net.eval()
+    rendered: list[Tensor] = []
+    for images, cameras in batches:
+        triples = torch.cat([images[:, None], colour_and_depth(net(cameras=cameras, **scene), config)], 1)
+        rendered += accelerator.gather_for_metrics(triples.contiguous()).cpu().unbind()
+    net.train()
+    return rendered
+
+
+def fit(accelerator: Accelerator, options: Options, **results: Any) -> None:
+    """`results` join those of the run."""
+    # Dropout would only blur a single scene.
+    config = replace(model_config(options), holds_tokens=True, dropout=0.0)
+    device = accelerator.device
+    if options.data == "scene":
+        if os.path.exists("scene/dataset.json"):
+            tk.say("note: this fits the built-in scene; write --data ./scene for the folder of that name")
+        posed = scene_views(config, config.image_size, all_around=options.cfg == "shapenet")
+    else:
+        posed = read_views(options.data, config.image_size, options.max_device_gib, options.white_level)
+    warn_if_blind(posed.cameras, config)
+    train, val = posed.split(device)
+    tk.say(f"data: {options.data}, {len(train)} views to fit and {len(val)} held out")
+    identity = "scene" if options.data == "scene" else tk.digest(posed.cameras.tolist(), posed.images.sum().item())
+    options = tk.find_run(accelerator, options, data=identity)
+
+    model = Triplane(config).to(device)
+    if options.init_from and tk.needs_first_weights(accelerator, options):
+        tk.copy_weights(tk.load_model(options.init_from, Triplane), model)
+    optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.99), fused=True)
+    run = tk.claim_run(accelerator, options, model, train, identity)
+    val_loader = tk.eval_loader(accelerator, val, options.batch_size)
+    net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
+    tk.resume(run, net)
+    # One camera conditions every view. Given each view's own, the planes could show each a different scene.
+    scene = {"tokens": model.tokens, "condition": frontal_camera(config).to(device)}
+
+    for step, micro_batches in tk.train_batches(run, train):
+        cosine = (1 + math.cos(math.pi * (step - 1) / run.total_steps)) / 2
+        lr = options.learning_rate * min(step / 10, cosine)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        for images, cameras in micro_batches:
+            pixels = None
+            if options.sr_module == "none":
+                pixels = torch.randint(config.image_size**2, (len(images), options.rays), device=device)
+                images = images.flatten(2).take_along_dim(pixels[:, None], 2)[..., None]
+            with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
+                views = net(cameras=cameras, pixels=pixels, regularise=regularising(options, step), **scene)
+                loss = image_loss(views, images, options)
+                accelerator.backward(loss)
+                optimizer.step()
+                optimizer.zero_grad()
+            tk.record(run, loss=loss)
+
+        if batches := tk.evaluation_batches(run, val_loader):
+            rendered = render_views(accelerator, net, config, scene, batches)
+            scores = score_views(rendered)
+            draw_views(rendered, run.folder / "pictures" / "render.png")
+            tk.log_and_keep_best(run, scores, "psnr", higher_is_better=True)
+        tk.end_step(run, lr=lr)  # logs, saves and stops, each when it is due
+
+    if accelerator.is_main_process:
+        full_turn = None if options.orbit is None else options.orbit == "turn"
+        draw_orbit(scene_of(model, full_turn), config.image_size, run.folder / "pictures" / "orbit.gif")
+    tk.finish_run(run, **results)
+
+
 def main() -> None:
     # Set-up
-    hand_over_to_direct_fit()
     options, fitting = read_options()
     # The usual first loss scale is meant to overflow, which here would look like a fault.
     accelerator = Accelerator(**tk.accelerator_settings(options, GradScalerKwargs(init_scale=2.0**10)))

@@ -62,30 +62,25 @@ def main() -> None:
     # Set-up
     options = tk.parse_options(Options, SMOKE)
     accelerator = Accelerator(**tk.accelerator_settings(options, sharding=True))
-    tk.start_job(accelerator, options)
-    options = tk.find_run(accelerator, options)
+    options = tk.set_up_training(accelerator, options)
 
     # Data
-    data = tk.load_data(accelerator, tk.data_request(options), options.image_size, labelled=True)
+    data = tk.load_splits(accelerator, options, options.image_size, labelled=True)
     val_loader = tk.eval_loader(accelerator, data.val, options.batch_size // options.grad_accum, options.workers)
-    total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
 
     # Model and optimiser
     model = Net(options.width, len(data.classes))
-    if options.init_from and tk.needs_first_weights(accelerator, options):
-        tk.load_weights(model, options.init_from)
-    tk.shard(accelerator, model, blocks=model.children())  # EDIT: the parts that an FSDP config gathers one at a time
+    tk.init_model(accelerator, options, model, blocks=model.children())  # EDIT: the parts that FSDP gathers in turn
     optimizer = torch.optim.AdamW(model.parameters())  # EDIT: your optimiser
 
     # The run folder, and any checkpoint in it
-    run = tk.start_run(accelerator, options, model, total_steps, steps_per_epoch, data)
+    run = tk.claim_run(accelerator, options, model, data.train, data)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
-    tk.compress_gradients(run, net)
     tk.resume(run, net)  # EDIT: register any other state before this line
 
     # Training
     for step, micro_batches in tk.train_batches(run, data.train):
-        lr = options.lr * (1 + math.cos(math.pi * (step - 1) / total_steps)) / 2  # EDIT: any function of the step
+        lr = options.lr * (1 + math.cos(math.pi * (step - 1) / run.total_steps)) / 2  # EDIT: any function of the step
         for group in optimizer.param_groups:
             group["lr"] = lr
 
@@ -99,10 +94,10 @@ def main() -> None:
                 optimizer.zero_grad()
             tk.record(run, loss=loss)
 
-        if tk.evaluation_due(run):
-            correct, positions = evaluate(accelerator, net, tk.stoppable(run, val_loader))
-            tk.log_evaluation(run, tk.accuracy_scores(correct, positions, data.val))  # EDIT: any dict of numbers
-            tk.keep_best(run, "accuracy", higher_is_better=True)
+        if batches := tk.evaluation_batches(run, val_loader):  # None unless an evaluation is due
+            correct, positions = evaluate(accelerator, net, batches)
+            scores = tk.accuracy_scores(correct, positions, data.val)  # EDIT: any dict of numbers
+            tk.log_and_keep_best(run, scores, "accuracy", higher_is_better=True)
         tk.end_step(run, lr=lr)  # logs, saves and stops, each when it is due
 
     tk.finish_run(run)

@@ -68,18 +68,17 @@ SMOKE |= dict(crop_padding=0, flip=False)
 FAST = dict(stem="whitening", batch_size=2000, epochs=8, crop_padding=2, label_smoothing=0.2)
 FAST |= dict(base_lr=speedrun.MUON_RATE, schedule="linear", momentum=0.85, wd=2e-6)
 FASTER = FAST | dict(batch_size=1000, epochs=7, base_lr=0.19)
-FAST_SMOKE = dict(stem="whitening", image_size=16)
+RECIPES: dict[str, dict] = {
+    "original": {},
+    "fast": FAST | dict(under_smoke=dict(stem="whitening", image_size=16, base_lr=FAST["base_lr"])),
+    "faster": FASTER | dict(under_smoke=dict(stem="whitening", image_size=16, base_lr=FASTER["base_lr"])),
+}
 
 
 def read_options() -> Options:
-    options = tk.parse_options(Options, SMOKE)
-    if options.recipe != "original":
-        preset = FAST if options.recipe == "fast" else FASTER
-        if options.smoke:
-            preset = preset | SMOKE | FAST_SMOKE | dict(base_lr=preset["base_lr"])
-        options = tk.with_preset(options, preset)
-        if options.image_size < max(speedrun.MIN_SIDE, options.crop_padding + 1):
-            raise tk.UserError(f"this recipe needs an --image-size above {speedrun.MIN_SIDE - 1} and --crop-padding")
+    options = tk.parse_options(Options, SMOKE, recipes=RECIPES)
+    if options.recipe != "original" and options.image_size < max(speedrun.MIN_SIDE, options.crop_padding + 1):
+        raise tk.UserError(f"this recipe needs an --image-size above {speedrun.MIN_SIDE - 1} and --crop-padding")
     if (options.recipe != "original") != (options.stem == "whitening"):
         raise tk.UserError(f"--stem {options.stem} does not belong to --recipe {options.recipe}: leave it out")
     return options
@@ -153,9 +152,8 @@ def train(accelerator: Accelerator, options: Options) -> None:
     options = tk.find_run(accelerator, options)
 
     # Data
-    data = tk.load_data(accelerator, tk.data_request(options), options.image_size, labelled=True)
+    data = tk.load_splits(accelerator, options, options.image_size, labelled=True)
     val_loader = tk.eval_loader(accelerator, data.val, options.val_batch_size, options.workers)
-    total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
 
     # Model and optimiser
     model = build_model(options, data)
@@ -169,17 +167,14 @@ def train(accelerator: Accelerator, options: Options) -> None:
     optimizer = build_optimizer(accelerator, options, model)
 
     # The run folder, and any checkpoint in it
-    run = tk.start_run(
-        accelerator, options, model, total_steps, steps_per_epoch, data, flip=options.flip, sources=sources
-    )
+    run = tk.claim_run(accelerator, options, model, data.train, data, flip=options.flip, sources=sources)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
-    tk.compress_gradients(run, net)
     tk.resume(run, net)
 
     # Training
     fast = options.recipe != "original"
     for step, micro_batches in tk.train_batches(run, data.train):
-        progress = (step - 1) / total_steps
+        progress = (step - 1) / run.total_steps
         for group in optimizer.param_groups:  # the fast recipe's groups have their own learning rates and lengths
             group["lr"] = group.get("scale", 1) * learning_rate(options, progress / group.get("until", 1))
         if isinstance(model, SpeedNet):
@@ -195,17 +190,16 @@ def train(accelerator: Accelerator, options: Options) -> None:
                 optimizer.zero_grad()
             tk.record(run, loss=loss, accuracy=(logits.argmax(1) == batch.labels).float().mean())
 
-        if tk.evaluation_due(run):
-            last = step == total_steps
-            batches = tk.stoppable(run, val_loader)
+        if batches := tk.evaluation_batches(run, val_loader):
+            last = step == run.total_steps
             tta = options.tta and last
             positions, labels, predictions, _, losses = classify(accelerator, net, batches, tta, options.flip)
-            tk.log_evaluation(run, score(data.val, positions, predictions == labels, losses))
-            tk.keep_best(run, "accuracy", higher_is_better=True)
+            scores = score(data.val, positions, predictions == labels, losses)
+            tk.log_and_keep_best(run, scores, "accuracy", higher_is_better=True)
             if last:
                 plot_confusion(labels, predictions, data.classes, run.folder / "pictures" / "confusion.png")
         # Logs, saves and stops, each when it is due.
-        tk.end_step(run, lr=learning_rate(options, progress), epoch=step / steps_per_epoch)
+        tk.end_step(run, lr=learning_rate(options, progress), epoch=step / run.steps_per_epoch)
 
     tk.finish_run(run)
 

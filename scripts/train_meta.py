@@ -27,11 +27,29 @@ from models.meta import MetaConfig
 from models.meta.transformer import ContinualTransformer
 from models.muon import MuonAdamW
 from trainkit import common, option
-from trainkit.tasks.meta.classes import Pool, counts_that_fit, overrules_folder, read_pool, split_classes
-from trainkit.tasks.meta.config import AS_OPTIONS, IGNORED, Recipe, overridden, read_config, typed, warn_of_unknown
-from trainkit.tasks.meta.episodes import Stream, draw_episodes, episode_indices
-from trainkit.tasks.meta.runs import build_learner, read_weights, upstream_checkpoints
-from trainkit.tasks.presets import as_options, find_preset, whole
+from trainkit.tasks.meta import (
+    AS_OPTIONS,
+    IGNORED,
+    Pool,
+    Recipe,
+    Stream,
+    build_learner,
+    counts_that_fit,
+    draw_episodes,
+    episode_indices,
+    options_in,
+    overridden,
+    overrules_folder,
+    read_pool,
+    read_preset,
+    read_weights,
+    split_classes,
+    stored_config,
+    typed,
+    upstream_checkpoints,
+    warn_of_unknown,
+    whole,
+)
 
 STEPS_PER_EPOCH = 1000
 DATA_PRESETS = ("sine", "omniglot", "cifar100", "digits")  # each has a data config of its own name
@@ -39,6 +57,7 @@ DATA_PRESETS = ("sine", "omniglot", "cifar100", "digits")  # each has a data con
 
 @dataclass
 class Options(tk.TrainOptions):
+    omitted = ("workers",)
     model_config: str = option("tf", "a preset's name or a YAML file", "-mc", free=True)
     data_config: str | None = option(
         None, "the same for the data; by default sine, or to suit --data", "-dc", free=True
@@ -84,18 +103,24 @@ def resized(config: dict[str, Any], side: int) -> dict[str, Any]:
     return {"x_w": side, "x_h": side}
 
 
-def read_options() -> Options:
-    options = tk.parse_options(Options, {})
-    data_config = data_config_name(options)
-    config = read_config(find_preset(options.model_config, "meta/model"))
-    config |= read_config(find_preset(data_config, "meta/data"))
-    if options.smoke:
-        config |= SMOKE | {"optim_args": {"lr": 1e-3}}
-    config = overridden(config, options.override)
-    warn_of_unknown(config)
+def read_configs(options: Options) -> tuple[Options, dict[str, Any]]:
+    """The config, and the options with those that it sets. A run that is resumed brings both."""
+    config = stored_config(options)
+    if not config:
+        names = options.model_config, data_config_name(options)
+        config = read_preset(names[0], "model") | read_preset(names[1], "data")
+        if options.smoke:
+            config |= SMOKE | {"optim_args": {"lr": 1e-3}}
+        layer = tk.Layer.FILE if any(Path(name).expanduser().is_file() for name in names) else tk.Layer.PRESET
+        options = tk.merge_options(options, {layer: options_in(Options, config)})
+    if tk.layer_of(options, "override") == tk.Layer.TYPED:
+        options = tk.merge_options(options, {tk.Layer.FILE: options_in(Options, overridden({}, options.override))})
+    return options, overridden(config, options.override)
 
-    as_flags = {key: config[key] for key in AS_OPTIONS if key in config}
-    options = tk.with_preset(options, as_options(Options, as_flags, "the config"))
+
+def read_options() -> Options:
+    options, config = read_configs(tk.parse_options(Options, {}))
+    warn_of_unknown(config)
     config["y_vocab"] = config.get("y_vocab") or config.get("tasks")
     for name in ("meta_train_classes", "meta_test_classes"):
         if getattr(options, name):
@@ -103,15 +128,11 @@ def read_options() -> Options:
     if options.image_size:
         config |= resized(config, options.image_size)
 
-    if (
-        options.data_config
-        and options.data
-        and not tk.was_typed(options, "data")
-        and overrules_folder(config, options.data)
-    ):
+    is_only_there = options.data == options.dataset_dir and not tk.was_typed(options, "data")
+    if options.data_config and is_only_there and overrules_folder(config, options.data):
         options.data = ""
     if config.get("input_type") == "vector" and options.data not in ("", "sine"):
-        raise tk.UserError(f"--data-config {data_config} generates sine waves, so it takes no --data")
+        raise tk.UserError(f"--data-config {options.data_config} generates sine waves, so it takes no --data")
     path = Path(options.data).expanduser()
     if not options.data:
         options.data = typed(Recipe, config).dataset
@@ -191,15 +212,12 @@ def main() -> None:
     config = typed(MetaConfig, options.config)
     recipe = typed(Recipe, options.config)
     accelerator = Accelerator(**tk.accelerator_settings(options), step_scheduler_with_optimizer=False)
-    tk.start_job(accelerator, options)
-    options = tk.find_run(accelerator, options)
+    options = tk.set_up_training(accelerator, options)
 
     # Episodes
-    pool = (
-        read_pool(accelerator, tk.data_request(options), config, recipe.dataset)
-        if config.input_type == "image"
-        else None
-    )
+    pool = None
+    if config.input_type == "image":
+        pool = read_pool(accelerator, tk.data_request(options), config, recipe.dataset)
     split = fitting_split(options, pool, recipe, config) if pool else {"train": [], "test": []}
     asked = {"config": options.config}
     options.config = options.config | {"meta_train_classes": split["train"], "meta_test_classes": split["test"]}
@@ -224,7 +242,6 @@ def main() -> None:
     )
     run.unit = "episodes"
     net, optimizer, scheduler, val_loader = accelerator.prepare(model, optimizer, scheduler, val_loader)
-    tk.compress_gradients(run, net)
     tk.resume(run, net)
     start_training(net, options.frozen_bn)
     log_rates = [parameter for name, parameter in model.named_parameters() if name.endswith("inner_log_lr")]
@@ -257,9 +274,10 @@ def main() -> None:
             for log_rate in log_rates:
                 tk.record(run, lr_inner=log_rate.exp())
 
-        if tk.evaluation_due(run):
-            tk.log_evaluation(run, evaluate(accelerator, net, test_stream, tk.stoppable(run, val_loader)), prefix="")
-            tk.keep_best(run, "acc/test" if config.classifies else "loss/test", higher_is_better=config.classifies)
+        if batches := tk.evaluation_batches(run, val_loader):
+            scores = evaluate(accelerator, net, test_stream, batches)
+            metric = "acc/test" if config.classifies else "loss/test"
+            tk.log_and_keep_best(run, scores, metric, higher_is_better=config.classifies, prefix="")
             start_training(net, options.frozen_bn)
         tk.end_step(run, lr=float(scheduler.get_last_lr()[0]))  # logs, saves and stops, each when it is due
 

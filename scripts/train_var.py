@@ -27,8 +27,9 @@ from models.var_recipe import Schedule, code_usage, image_metrics, objective, pa
 from models.var_sampling import Sampling, sample
 from models.vqvae import VQVAE
 from trainkit import common, option
-from trainkit.tasks.token_cache import TokenBatch, cached_tokens
 from trainkit.tasks.var import (
+    TokenBatch,
+    cached_tokens,
     find_tokenizer,
     is_tokenizer_of,
     keep_tokenizer,
@@ -102,7 +103,7 @@ class Options(tk.TrainOptions):
     samples: int = option(16, "images to generate at each evaluation", low=0, high=1024, free=True)
 
 
-SMOKE = dict(data="digits", depth=2, batch_size=64, epochs=3, tblr=1e-2, alng=0.1, mid_reso=1.0)
+SMOKE = dict(data="digits", depth=2, batch_size=64, epochs=3, tblr=1e-2, alng=0.1, mid_reso=1.0, eval_every=None)
 SMALL = dict(depth=2, optimizer="muon", mid_reso=1.0, shift=2, batch_size=16, max_steps=3200, eval_every=3200)
 SMALL_GPU = SMALL | dict(depth=8, hflip=True, drop_path=0.1, twd=0.05, muon_lr=0.01)
 SMALL_GPU |= dict(batch_size=128, max_steps=30_000, eval_every=2000)
@@ -112,11 +113,7 @@ MUON_ADAMW_RATE = 3e-3  # of the other parameters at depth 2. It falls as the ro
 
 
 def read_options() -> Options:
-    options = tk.parse_options(Options, SMOKE)
-    recipe = RECIPES[options.recipe]
-    if options.smoke:
-        recipe = {name: value for name, value in recipe.items() if name not in (*SMOKE, "max_steps", "eval_every")}
-    options = tk.with_preset(options, recipe)
+    options = tk.parse_options(Options, SMOKE, recipes=RECIPES)
     if options.optimizer == "adamw":
         if tk.was_typed(options, "muon_lr"):
             raise tk.UserError("--muon-lr needs --optimizer muon")
@@ -126,10 +123,11 @@ def read_options() -> Options:
     if options.init_from and not tk.was_typed(options, "muon_lr"):
         tk.say(f"warning: --muon-lr {options.muon_lr} is for training from nothing: to fine-tune, lower it too")
     rate = {} if tk.was_typed(options, "tblr") else dict(tlr=MUON_ADAMW_RATE * (2 / options.depth) ** 0.5)
-    return tk.with_preset(options, MUON | rate | recipe)
+    tuned = {name: RECIPES[options.recipe].get(name, value) for name, value in MUON.items()}
+    return tk.with_preset(options, tuned | rate)
 
 
-def start(options: Options) -> Accelerator:
+def build_accelerator(options: Options) -> Accelerator:
     if options.fp16 is not None:
         if options.mixed_precision not in (None, PRECISIONS[options.fp16]):
             raise tk.UserError(f"--fp16 {options.fp16} contradicts --mixed-precision {options.mixed_precision}")
@@ -144,11 +142,9 @@ def start(options: Options) -> Accelerator:
         settings["dynamo_plugin"] = TorchDynamoPlugin(
             backend="inductor", mode=tk.compile_mode(COMPILE_MODES[options.tfast], options)
         )
-    accelerator = Accelerator(**settings)
-    tk.start_job(accelerator, options)
     for kernel in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(options.fuse)
-    return accelerator
+    return Accelerator(**settings)
 
 
 def build_tokenizer(options: Options) -> VQVAE:
@@ -282,13 +278,13 @@ def draw_samples(accelerator: Accelerator, options: Options, model: VAR, vae: VQ
 def main() -> None:
     # Set-up
     options = read_options()
-    accelerator = start(options)
-    options = tk.find_run(accelerator, options)
+    accelerator = build_accelerator(options)
+    options = tk.set_up_training(accelerator, options)
 
     # The tokenizer, the data and the schedule
     vae = build_tokenizer(options).to(accelerator.device)
     zoom = options.mid_reso if options.mid_reso > 1 else None
-    data = tk.load_data(accelerator, tk.data_request(options), vae.config.image_size, crop_zoom=zoom)
+    data = tk.load_splits(accelerator, options, vae.config.image_size, crop_zoom=zoom)
     total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
     schedule = build_schedule(options, total_steps, steps_per_epoch)
     peak_rate = options.tlr or options.tblr * options.batch_size / 256
@@ -313,7 +309,6 @@ def main() -> None:
     train_set, val_set = choose_sets(accelerator, options, data, vae)
     val_loader = tk.eval_loader(accelerator, val_set, options.batch_size // options.grad_accum, options.workers)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
-    tk.compress_gradients(run, net)
     tk.resume(run, net)
 
     # Training
@@ -351,9 +346,9 @@ def main() -> None:
             scale = accelerator.scaler.scale(torch.ones((), device=accelerator.device))
             accelerator.scaler.update(scale.clamp(max=MAX_LOSS_SCALE))
 
-        if tk.evaluation_due(run):
-            tk.log_evaluation(run, evaluate(accelerator, net, vae, tk.stoppable(run, val_loader)), prefix="")
-            tk.keep_best(run, "vL_tail", higher_is_better=False)
+        if batches := tk.evaluation_batches(run, val_loader):
+            scores = evaluate(accelerator, net, vae, batches)
+            tk.log_and_keep_best(run, scores, "vL_tail", higher_is_better=False, prefix="")
             if options.samples:  # on every process, as a sharded model needs them all
                 names = [model.config.classes[index % no_class] for index in range(options.samples)]
                 tk.log_picture(run, "samples", draw_samples(accelerator, options, model, vae), labels=names)

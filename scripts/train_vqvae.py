@@ -13,8 +13,7 @@ train_var.py as --vae. The same command resumes a stopped run, and docs/tokenize
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -25,7 +24,6 @@ from torch import Tensor, nn
 
 import trainkit as tk
 from models.codebook import count_uses, revive_codes, track_usage
-from models.distances import frechet_distance, gaussian_of
 from models.image_losses import (
     Discriminator,
     FirstStage,
@@ -36,14 +34,21 @@ from models.image_losses import (
     hinge_loss,
 )
 from models.muon import MuonAdamW
-from models.pixels import psnr, squared_errors, ssim, to_pixels
+from models.pixels import psnr, squared_errors
 from models.quantiser import Quantiser, VQVAEConfig
 from models.var_recipe import code_usage
 from models.vqvae import VQVAE
 from trainkit import common, option
-from trainkit.tasks.classification import unseen_images
-from trainkit.tasks.tokenizer import LEAST_RESNET_SIDE, RESNET, load_first_stage, load_perceptual_loss
-from trainkit.tasks.var import load_vqvae, locate_tokenizer, parse_scales
+from trainkit.tasks.var import (
+    LEAST_RESNET_SIDE,
+    RESNET,
+    load_first_stage,
+    load_perceptual_loss,
+    load_vqvae,
+    parse_scales,
+    scale_by_scale,
+    score_tokenizer,
+)
 
 LEVELS = {2: (1, 2), 4: (1, 2, 4), 8: (1, 2, 2, 4), 16: (1, 1, 2, 2, 4), 32: (1, 1, 2, 2, 4, 4)}  # 16 is the official
 SIZES = ("light", "stride", "ch", "vocab_size", "z_channels", "image_size")  # options that --init-from brings
@@ -85,26 +90,27 @@ class Options(tk.TrainOptions):
 
 
 SMOKE = dict(data="digits", image_size=8, stride=2, vocab_size=64, z_channels=8, epochs=2, learning_rate=4e-3)
+SMOKE |= dict(eval_every=None)
 SHARP = dict(perceptual=RESNET, perceptual_weight=1.0, adversarial=0.2, optimizer="muon")
 SMALL = dict(light=True, stride=4, vocab_size=256, z_channels=8, latent_noise=1.0, optimizer="muon")
 SMALL |= dict(projected=RESNET, adversarial_start=0.5, discriminator_lr=2e-3)
 SMALL |= dict(batch_size=16, max_steps=5000, eval_every=5000)
 SMALL_GPU = SMALL | dict(ch=64, res_blocks=2, vocab_size=1024, z_channels=16, hflip=True)
 SMALL_GPU |= dict(batch_size=128, max_steps=30_000, eval_every=5000, learning_rate=1e-3, discriminator_lr=1e-3)
-RECIPES = {"pixels": {}, "sharp": SHARP, "small": SMALL, "small-gpu": SMALL_GPU}
-OFFLINE = dict(perceptual=None, projected="untrained", max_steps=None, eval_every=None)  # a recipe under --smoke
+RECIPES: dict[str, dict] = {
+    "pixels": {},
+    "sharp": SHARP | dict(under_smoke=dict(perceptual=None)),  # which downloads nothing
+    "small": SMALL | dict(under_smoke=dict(projected="untrained")),
+    "small-gpu": SMALL_GPU | dict(under_smoke=dict(projected="untrained")),
+}
 
 
 def read_options() -> Options:
-    options = tk.parse_options(Options, SMOKE)
+    options = tk.parse_options(Options, SMOKE, recipes=RECIPES)
     if (options.feature_size or options.inception_weights) and not options.features:
         raise tk.UserError("--feature-size and --inception-weights go with --features")
     if options.features and not options.eval_only:
         raise tk.UserError("--features scores a finished tokenizer: add --eval-only")
-    recipe = RECIPES[options.recipe]
-    if options.smoke:
-        recipe = {name: (SMOKE | OFFLINE).get(name, value) for name, value in recipe.items()}
-    options = tk.with_preset(options, recipe)
     if options.adversarial and options.projected:
         raise tk.UserError("--adversarial and --projected each bring a discriminator: give one. --projected '' is none")
     if options.eval_only:  # a launch config's bf16, or TF32, would move the metrics
@@ -245,37 +251,17 @@ def tend_codebook(run: tk.Run, options: Options, quantiser: Quantiser, hits: Ten
 
 
 @torch.no_grad()
-def evaluate(
-    accelerator: Accelerator, net: nn.Module, codes: int, batches: Iterable[tk.Batch], **measures: Callable[..., Tensor]
-) -> dict[str, float]:
-    """PSNR is that of the whole dataset's squared error, on 8-bit pixels.
-
-    `measures` may be `ssim`, and `features` of a reconstruction and its image, for a Fréchet distance.
-    """
-    columns: dict[str, list[Tensor]] = defaultdict(list)
+def evaluate(accelerator: Accelerator, net: nn.Module, codes: int, batches: Iterable[tk.Batch]) -> dict[str, float]:
+    """PSNR is that of the whole dataset's squared error, on 8-bit pixels."""
+    rows = []
     counts = torch.zeros(codes, dtype=torch.long)
     for batch in batches:
         reconstruction, quantised = net(batch.images)
-        row = {name: measure(to_pixels(reconstruction), batch.images) for name, measure in measures.items()}
-        row["errors"] = squared_errors(reconstruction, batch.images)
-        tokens, row = accelerator.gather_for_metrics((quantised.tokens, row))
+        errors = squared_errors(reconstruction, batch.images)
+        tokens, errors = accelerator.gather_for_metrics((quantised.tokens, errors))
         counts += tokens.cpu().flatten().bincount(minlength=codes)
-        for name, values in row.items():
-            columns[name].append(values.cpu())
-    whole = {name: torch.cat(parts) for name, parts in columns.items()}
-    scores = {"psnr": psnr(whole["errors"]), "code_usage": code_usage(counts), "examples": len(whole["errors"])}
-    if "ssim" in whole:
-        scores["ssim"] = whole["ssim"].double().mean().item()
-    if "features" in whole:
-        scores["fd"] = frechet_distance(*map(gaussian_of, whole["features"].unbind(1)))
-    return scores
-
-
-@torch.no_grad()
-def scale_by_scale(model: VQVAE, images: Tensor) -> Tensor:
-    """For each image, its reconstruction from more and more scales, and then itself."""
-    sums = model.quantize.partial_sums(model.encode(images).tokens)
-    return torch.stack([*map(model.paint, sums), images], 1).flatten(0, 1)
+        rows.append(errors.cpu())
+    return {"psnr": psnr(torch.cat(rows)), "code_usage": code_usage(counts), "examples": sum(map(len, rows))}
 
 
 def train(accelerator: Accelerator, options: Options) -> None:
@@ -296,23 +282,19 @@ def train(accelerator: Accelerator, options: Options) -> None:
         sources["projected"] = tk.model_fingerprint(first_stage)
 
     # Data
-    data = tk.load_data(accelerator, tk.data_request(options), config.image_size)
+    data = tk.load_splits(accelerator, options, config.image_size)
     val_loader = tk.eval_loader(accelerator, data.val, options.batch_size // options.grad_accum, options.workers)
-    total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
 
     # The run folder, and any checkpoint in it
-    run = tk.start_run(
-        accelerator, options, model, total_steps, steps_per_epoch, data, flip=options.hflip, sources=sources
-    )
+    run = tk.claim_run(accelerator, options, model, data.train, data, flip=options.hflip, sources=sources)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
     adversary = build_adversary(run, config, first_stage) if options.adversarial or first_stage else None
     nets = [net, adversary.net] if adversary else [net]
-    tk.compress_gradients(run, net)
     tk.resume(run, *nets)
 
     # Training
     for step, micro_batches in tk.train_batches(run, data.train):
-        progress = (step - 0.5) / total_steps
+        progress = (step - 0.5) / run.total_steps
         cosine = (1 + math.cos(math.pi * progress)) / 2
         factor = min(progress / 0.05, cosine)
         lr = options.learning_rate * factor
@@ -353,45 +335,15 @@ def train(accelerator: Accelerator, options: Options) -> None:
         if hits:
             tend_codebook(run, options, model.quantize, torch.stack(hits).sum(0), torch.cat(residuals))
 
-        if tk.evaluation_due(run):
-            tk.log_evaluation(run, evaluate(accelerator, net, config.vocab_size, tk.stoppable(run, val_loader)))
-            tk.keep_best(run, "psnr", higher_is_better=True)
+        if batches := tk.evaluation_batches(run, val_loader):
+            scores = evaluate(accelerator, net, config.vocab_size, batches)
+            tk.log_and_keep_best(run, scores, "psnr", higher_is_better=True)
             if accelerator.is_main_process:
                 pictures = scale_by_scale(model, data.val.sample(8).to(accelerator.device))
                 tk.log_picture(run, "scales", pictures, columns=len(config.patch_nums) + 1)
-        tk.end_step(run, lr=lr, epoch=step / steps_per_epoch)  # logs, saves and stops, each when it is due
+        tk.end_step(run, lr=lr, epoch=step / run.steps_per_epoch)  # logs, saves and stops, each when it is due
 
     tk.finish_run(run)
-
-
-def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
-    outputs = ("results.json", "scales.png")
-    saved, folder, options, request = tk.start_evaluation(accelerator, options, options.data, outputs, locate_tokenizer)
-    model = load_vqvae(str(saved), parse_scales(options.pn) if options.pn else None)
-    fingerprint = tk.model_fingerprint(model)
-    config = model.config
-    if options.image_size not in (None, config.image_size) and tk.was_typed(options, "image_size"):
-        raise tk.UserError(f"with these scales the tokenizer reads {config.image_size} pixels: leave --image-size out")
-    measures: dict[str, Callable[..., Tensor]] = {"ssim": ssim}
-    description: dict[str, Any] = {}
-    if options.features:
-        from trainkit.tasks.scoring import feature_network  # slow to import
-
-        settings = options.features, options.feature_size, options.inception_weights
-        extractor, description = feature_network(*settings, accelerator.device)
-        measures["features"] = lambda *both: torch.stack([*map(extractor.function, both)], 1)
-
-    data = tk.load_data(accelerator, request, config.image_size, training=False)
-    images = tk.drop_unreadable(accelerator, options, unseen_images(data))
-    if options.features and len(images) < 2:
-        raise tk.UserError("--features needs at least two images to score")
-    loader = tk.eval_loader(accelerator, images, options.batch_size, options.workers)
-    net, loader = accelerator.prepare(model, loader)
-    scores = evaluate(accelerator, net, config.vocab_size, loader, **measures)
-    pictures = scale_by_scale(model, images.sample(8).to(accelerator.device))
-    tk.save_grid(pictures, folder / "scales.png", columns=len(config.patch_nums) + 1)
-    results = scores | description | {"image_size": config.image_size} | images.bad.counts()
-    tk.finish_job(accelerator, options, folder, results, model=fingerprint, data=data.fingerprint)
 
 
 def main() -> None:
@@ -399,7 +351,7 @@ def main() -> None:
     accelerator = Accelerator(**tk.accelerator_settings(options, training=not options.eval_only))
     tk.start_job(accelerator, options)
     if options.eval_only:
-        evaluate_saved(accelerator, options)
+        score_tokenizer(accelerator, options)
     else:
         train(accelerator, options)
 

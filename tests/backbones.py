@@ -3,7 +3,7 @@
 import transformers as hf
 
 from models.imagegpt import ImageGPT, ImageGPTConfig
-from trainkit.tasks.imagegpt import save_imagegpt
+from trainkit.tasks.imagegpt.checkpoint_format import save_imagegpt
 
 TINY = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.2)
 CROPPED = dict(size={"shortest_edge": 40}, crop_size={"height": 32, "width": 32})

@@ -1,3 +1,4 @@
+import compileall
 import os
 import subprocess
 import sys
@@ -47,9 +48,9 @@ def launches(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def bytecode(request):
-    from released import compile_once
-
-    compile_once(request.config.rootpath)
+    """Under PYTHONDONTWRITEBYTECODE, which many images set, every launched process would compile these anew."""
+    for package in ("trainkit", "models"):
+        compileall.compile_dir(request.config.rootpath / package, quiet=1)
 
 
 @pytest.fixture(autouse=True)
@@ -80,15 +81,9 @@ def digit_folders(tmp_path_factory):
     return root
 
 
-@pytest.fixture(scope="session")
-def releases(tmp_path_factory):
-    """The source tree of each release, by its commit."""
-    from released import RELEASES, unpack_release
+@pytest.fixture
+def stored(tmp_path):
+    """Unpacks what a release stored, and gives its folder."""
+    from stored_runs import unpack
 
-    return {commit: unpack_release(commit, tmp_path_factory.mktemp(commit)) for commit in RELEASES}
-
-
-@pytest.fixture(scope="session")
-def format_1(releases):
-    """That of the first release."""
-    return next(iter(releases.values()))
+    return lambda commit, *names: unpack(commit, names, tmp_path / "stored")

@@ -47,7 +47,8 @@ def task_check(root, name, jobs, *flags, launcher=(), **env):
     """A task's scripts in turn, each using what an earlier one trained."""
     launches = []
     for job in jobs:
-        words = [*launcher, SCRIPTS / f"{job.script}.py", *smoke_flags(job, root / name), *flags]
+        words = [*launcher, SCRIPTS / f"{job.script}.py", *smoke_flags(job, root / name)]
+        words += [] if job.script == "pose_photos" else flags  # which runs on the CPU alone
         launches += stop_and_resume(words) if job.trains else [Launch(words)]
     return Check(name, launches, tuple(env.items()), alone=bool(launcher))
 

@@ -7,7 +7,8 @@ import json
 import os
 import signal
 import subprocess
-from functools import partial
+import tempfile
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -18,20 +19,21 @@ from trainkit.check import jobs
 ROOT = Path(__file__).parents[1]
 PATIENCE = 300  # seconds after which a job counts as hung
 free_port = jobs.free_port
-SLOW_IMPORTS = """transformers.modeling_utils transformers.models.auto.modeling_auto transformers.image_processing_utils
-torchvision.transforms.v2 timm sklearn.linear_model sklearn.cluster trimesh"""
-jobs.FORKS.set_forkserver_preload([*jobs.PRELOADED, *SLOW_IMPORTS.split()])
+jobs.FORKS.set_forkserver_preload([*jobs.PRELOADED, "tests.preloaded"])
 
 
-def _run_prelude(code):
+def _run_prelude(code, plots):
+    if not plots:
+        jobs.leave_plots_empty()
     exec(code, {"os": os, "signal": signal, "torch": torch, "RANK": int(os.environ.get("RANK", 0))})
 
 
 class Job(jobs.Job):
-    """`prelude` is Python that each process runs first, to plant a fault or a probe."""
+    """`prelude` is Python that each process runs first, to plant a fault or a probe. Plots need `plots`."""
 
-    def __init__(self, script, *args, processes=1, prelude="", env=None, cwd=None):
-        super().__init__([ROOT / "scripts" / script, *args], processes, partial(_run_prelude, prelude), env, cwd)
+    def __init__(self, script, *args, processes=1, prelude="", env=None, cwd=None, plots=False):
+        prelude = partial(_run_prelude, prelude, plots)
+        super().__init__([ROOT / "scripts" / script, *args], processes, prelude, env, cwd)
 
     def wait_for(self, text):
         wait_until(lambda: text in self.output or None not in self.codes)
@@ -54,6 +56,13 @@ def edited(script, target, *changes):
         text = text.replace(old, new)
     target.write_text(text)
     return target
+
+
+@cache
+def tiny_vit():
+    """smoke_triplane.py, with a network that is quick on a CPU."""
+    folder = Path(tempfile.mkdtemp(dir=os.environ["XDG_CACHE_HOME"]))
+    return edited("smoke_triplane.py", folder / "smoke_triplane.py", ("**shared,", "**shared, width=32,"))
 
 
 def patched(script, diff, target):

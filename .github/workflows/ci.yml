@@ -14,8 +14,6 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # the tests of earlier releases read them from the history
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -83,19 +83,11 @@ def camera_rays(cameras: Tensor, resolution: int, pixels: Tensor | None = None) 
     return origins.expand_as(directions), directions
 
 
-def sees_box(cameras: Tensor, rig: Rig) -> Tensor:
-    """(b,): whether any of a camera's rays is inside the planes' cube between ray_start and ray_end."""
-    return _rays_in_box(cameras, rig).any(1)
-
-
 def share_in_box(cameras: Tensor, rig: Rig) -> float:
-    """Of all their rays."""
-    return _rays_in_box(cameras, rig).float().mean().item()
-
-
-def _rays_in_box(cameras: Tensor, rig: Rig) -> Tensor:
+    """Of all their rays, those that are inside the planes' cube somewhere between ray_start and ray_end."""
     origins, directions = camera_rays(cameras, 9)
     walls = torch.stack([(side * rig.box_warp / 2 - origins) / directions for side in (-1, 1)])
     enters = walls.amin(0).amax(-1)
     leaves = walls.amax(0).amin(-1)
-    return enters.clamp(min=rig.ray_start) < leaves.clamp(max=rig.ray_end)
+    inside = enters.clamp(min=rig.ray_start) < leaves.clamp(max=rig.ray_end)
+    return inside.float().mean().item()

@@ -74,11 +74,6 @@ class Pyramid(nn.Module):
         return F.mse_loss(middle, zero.expand_as(middle)) + F.mse_loss(fine, zero.expand_as(fine))
 
 
-def features_at(planes: Tensor, points: Tensor) -> Tensor:
-    """(3, c, side, side) and (p, 3) -> (c, p)."""
-    return plane_products(planes, points).T
-
-
 def where_wanted(function: Callable[..., Tensor], wanted: Tensor, *inputs: Tensor, fixed_shapes: bool) -> Tensor:
     """`function` of (r, n, 3) inputs, as (r, n, outputs), and 0 outside the (r, n) `wanted`.
 

@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_map_only
 
 import trainkit as tk
 from models.meta import MetaConfig
-from trainkit.tasks.meta.classes import Pool, load_pool, split_classes
+from trainkit.launch.presets import PRESETS, find_preset
+from trainkit.tasks.meta.classes import Pool, read_pool, split_classes
 from trainkit.tasks.meta.config import KNOWN, Recipe, overridden, read_config, typed
 from trainkit.tasks.meta.episodes import Stream, draw_episodes, rotate
 from trainkit.tasks.meta.runs import build_learner
-from trainkit.tasks.presets import PRESETS
 
 CPU = torch.device("cpu")
 TINY = dict(tasks=5, train_shots=2, test_shots=3, x_c=1, x_h=16, x_w=16, hidden_dim=16, qk_dim=4, v_dim=4, y_vocab=5)
@@ -39,7 +39,7 @@ def episodes_of(config, pool, indices=(0, 1), **settings):
 @pytest.mark.parametrize("path", sorted(set(PRESETS.glob("meta/*/*.yaml")) - {PRESETS / "meta/model/base.yaml"}))
 def test_every_preset_runs_on_the_meta_device(path):
     model, data = (path.stem, "digits") if path.parent.name == "model" else ("tf_s", path.stem)
-    keys = read_config(tk.find_preset(model, "meta/model")) | read_config(tk.find_preset(data, "meta/data"))
+    keys = read_config(find_preset(model, "meta/model")) | read_config(find_preset(data, "meta/data"))
     assert keys.keys() <= KNOWN
     config = typed(MetaConfig, keys | dict(tasks=2, train_shots=1, hidden_dim=16, v_dim=8, qk_dim=8, fast_dim=8))
     pixels = torch.zeros(12, config.x_c, config.x_w, config.x_w, dtype=torch.uint8)
@@ -104,7 +104,7 @@ def test_a_pool_has_every_image_in_grey_and_its_classes_in_order_of_appearance(a
         Image.fromarray(np.random.RandomState(i).randint(256, size=(16, 16, 3), dtype="uint8")) for i in range(60)
     ]
     Dataset.from_dict({"img": images, "label": labels}).to_parquet(tmp_path / "data.parquet")
-    pool = load_pool(accelerator, tk.DataOptions(data=str(tmp_path)), BASE, "images")
+    pool = read_pool(accelerator, tk.DataRequest(str(tmp_path)), BASE, "images")
     assert list(pool.members) == [str(label) for label in dict.fromkeys(labels)]
     greys = [np.array(image.convert("L")) for image, label in zip(images, labels, strict=True) if label == 2]
     assert pool.pixels[pool.members["2"]].double().mean(0)[0].numpy() == pytest.approx(np.mean(greys, 0), abs=0.3)

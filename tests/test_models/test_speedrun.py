@@ -8,12 +8,16 @@ from safetensors.torch import load_file
 from torchvision.transforms.v2 import functional as TF
 
 import trainkit as tk
-from models.muon import Muon, orthogonalise
+from models.muon import Muon, _iterate
 from models.speedrun import SpeedNet, SpeedNetConfig, parameter_groups
-from trainkit.data.batches import ALTERNATING, global_batch
+from trainkit.data.batches import Noise, global_batch
 
 CLASSES = tuple("abcdefghij")
 FAST = ["train_cifar.py", "--smoke", "--recipe", "fast"]
+
+
+def orthogonalise(matrix):
+    return _iterate((matrix / (matrix.norm() + 1e-7))[None])[0]
 
 
 def test_the_network_has_the_speedruns_size():
@@ -85,7 +89,7 @@ def test_crops_are_reflected_and_each_image_is_mirrored_in_every_other_epoch():
             indices, noise, tk.crop_and_flip(images[indices], noise, 2, True, True), strict=True
         ):
             window = TF.crop(TF.pad(images[index], 2, padding_mode="reflect"), int(5 * row[1]), int(5 * row[0]), 9, 9)
-            mirrored[step // 2, index] = flipped = row[ALTERNATING] < 0.5
+            mirrored[step // 2, index] = flipped = row[Noise.ALTERNATING] < 0.5
             assert torch.equal(ours, window.flip(2) if flipped else window)
     assert (mirrored[1:] != mirrored[:-1]).all() and 4 < mirrored[0].sum() < 20
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from models.triplane.cameras import RIGS, camera_rays, check_camera, frontal_camera, sees_box
+from models.triplane.cameras import RIGS, camera_rays, check_camera, frontal_camera, share_in_box
 from models.triplane.field import FieldDecoder, density_penalty, read_planes
 from models.triplane.model import Triplane, TriplaneConfig
 from models.triplane.render import draws, render
@@ -129,4 +129,4 @@ def test_impossible_cameras_are_named_and_a_distant_one_misses_the_box():
     for camera, cause in [(0 * good, "focal"), (good / 0, "finite"), (2 * good, "orthonormal"), (good[1:], "25")]:
         with pytest.raises(ValueError, match=cause):
             check_camera(camera)
-    assert sees_box(torch.cat([good[None], frontal_camera(replace(FFHQ, radius=4))]), FFHQ).tolist() == [True, False]
+    assert share_in_box(good[None], FFHQ) > 0 == share_in_box(frontal_camera(replace(FFHQ, radius=4)), FFHQ)

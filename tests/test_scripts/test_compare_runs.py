@@ -7,7 +7,6 @@ import sys
 import pytest
 from launching import ROOT, command, launch, results
 from PIL import Image
-from released import using
 from scipy.stats import binomtest
 
 SCRIPT = ROOT / "scripts" / "compare_runs.py"
@@ -16,7 +15,7 @@ SCRIPT = ROOT / "scripts" / "compare_runs.py"
 def fake_run(folder, accuracy, identity="abc", **options):
     folder.mkdir(parents=True)
     options = {"data": "photos", "output_dir": str(folder), "log_every": len(folder.name), **options}
-    stored = {"format_version": 1, "script": "train_cifar", "options": options, "data_identity": identity}
+    stored = {"format_version": 1, "script": "train_cifar", "options": options, "data_fingerprint": identity}
     (folder / "run.json").write_text(json.dumps(stored))
     (folder / "metrics.jsonl").write_text('{"step": 1, "loss": 2.0}\n{"step": 2, "loss": 1.0}\n{"step": 3, "lo')
     if accuracy:
@@ -24,7 +23,7 @@ def fake_run(folder, accuracy, identity="abc", **options):
 
 
 def compared(cwd, *words):
-    printed = command(sys.executable, SCRIPT, *words, cwd=cwd)
+    printed = launch(SCRIPT, *words, cwd=cwd, plots=True)
     with (cwd / "comparison" / "comparison.csv").open() as file:
         return printed, list(csv.DictReader(file))
 
@@ -101,15 +100,10 @@ def test_evaluations_of_different_models_stay_apart(seeds, tmp_path):
     assert len({row["model"] for row in rows}) == 2
 
 
-def test_released_seeds_share_a_row_only_on_the_same_pixels(releases, tmp_path):
-    old = releases["d69fd4e"]
-    for seed, shade in enumerate([0, 0, 100]):
-        for index in range(20):
-            (tmp_path / "data" / str(index % 2)).mkdir(parents=True, exist_ok=True)
-            Image.new("L", (8, 8), shade + index).save(tmp_path / "data" / str(index % 2) / f"{index}.bmp")
-        flags = ["--smoke", "--data", "data", "--batch-size", 8, "--max-steps", 1, "--seed", seed]
-        launch(old / "scripts" / "template.py", *flags, "--log-dir", f"runs/{seed}", prelude=using(old), cwd=tmp_path)
-    assert [row["seeds"] for row in compared(tmp_path, "runs")[1]] == ["0 1", "2"]
+def test_an_old_run_is_compared_too(stored, tmp_path):
+    runs = [stored("d69fd4e", case) / "runs" for case in ("cifar", "template")]
+    _, rows = compared(tmp_path, *runs)
+    assert [row["script"] for row in rows] == ["train_cifar", "template"] and "data" not in rows[0]
 
 
 def test_neither_torch_nor_trainkit_is_imported(seeds, tmp_path):

@@ -16,7 +16,7 @@ from models.imagegpt import ImageGPT, ImageGPTConfig
 from models.quantiser import VQVAEConfig
 from models.var import VAR, VARConfig
 from models.vqvae import VQVAE
-from trainkit.tasks.imagegpt import load_imagegpt, save_imagegpt
+from trainkit.tasks.imagegpt.checkpoint_format import load_imagegpt, save_imagegpt
 
 
 def test_a_resumed_run_continues_its_tracker_runs_and_results_carry_their_settings(tmp_path):

@@ -18,9 +18,9 @@ from sklearn.metrics import average_precision_score
 
 from trainkit.data.images import Framing, read_square
 from trainkit.errors import UserError
-from trainkit.tasks.backbones import build_classifier, open_pretrained
-from trainkit.tasks.features import extractor_of
-from trainkit.tasks.heads import FeatureSet, fit_head, some_of_each
+from trainkit.tasks.classification.backbones import build_classifier, open_pretrained
+from trainkit.tasks.classification.features import extractor_of
+from trainkit.tasks.classification.heads import FeatureSet, fit_head, some_of_each
 
 SCRIPT = "finetune_classifier.py"
 

@@ -12,7 +12,6 @@ import trimesh
 from captures import CENTRE, RADIUS, TURN, UP, local_rays, phone_capture, poses, trace, write
 from launching import launch, refusal, results
 from PIL import Image
-from released import using
 
 import trainkit as tk
 from models.triplane.cameras import RIGS, frontal_camera, orbit_path
@@ -23,7 +22,7 @@ from models.triplane.scene import render_scene, trace_scene
 from models.triplane.stage import Stage, orbit_camera, orbit_rays, pixel_rays
 from trainkit.tasks.triplane.capture import read_capture
 from trainkit.tasks.triplane.rays import find_stage, rays_of
-from trainkit.tasks.triplane.showing import scene_of
+from trainkit.tasks.triplane.rendering import scene_of
 
 SCRIPT = "fit_triplane.py"
 PLAIN = dict(w=24, h=16, fl_x=30, fl_y=30, cx=12, cy=8)
@@ -129,8 +128,7 @@ def sphere(tmp_path_factory):
     frames = [(f"{i}.png", f"{i}", pose, trace(pose, local_rays(**lens)), {}) for i, pose in enumerate(poses(40))]
     flags = ["--fit-steps", 250, "--rays", 1024, "--resolution", 64, "--samples", 64, "--output-dir", root / "run"]
     off_centre = ["--centre", *CENTRE + 0.15]
-    output = launch("smoke_triplane.py", "--data", write(root, lens, frames), *flags, *off_centre)
-    assert "fits its planes directly" in output
+    launch(SCRIPT, "--data", write(root, lens, frames), *flags, *off_centre)
     return root
 
 
@@ -202,12 +200,16 @@ def test_the_mesh_of_a_sphere_has_its_centre_radius_and_colours(sphere, tmp_path
         assert np.abs(mesh.visual.vertex_colors[:, :3] / 255 - expected).mean() < 0.12
 
 
-def test_a_released_vit_fit_is_rendered_and_meshed(format_1, tmp_path):
+def test_a_vit_fit_is_rendered(tmp_path):
     flags = ["--smoke", "--fit-steps", 2, "--sr-module", "conv", "--output-dir", tmp_path / "run"]
-    launch(format_1 / "scripts" / "smoke_triplane.py", *flags, prelude=using(format_1))
+    launch("smoke_triplane.py", *flags)
     launch("render_triplane.py", "--smoke", "--model", tmp_path / "run", "--size", 33, "--output-dir", tmp_path / "out")
     assert Image.open(tmp_path / "out" / "orbit.gif").size == (3 * 66, 3 * 33)
     assert "nothing solid" in refusal("render_triplane.py", "--smoke", "--mesh")
+
+
+def test_the_machine_test_sends_a_transforms_json_here(sphere):
+    assert "run fit_triplane.py" in refusal("smoke_triplane.py", "--data", sphere, "--fit-steps", 2)
 
 
 def test_a_vits_rays_for_fusion_see_what_its_picture_does():

@@ -14,7 +14,9 @@ from transformers import ImageGPTForCausalImageModeling, ImageGPTImageProcessor
 import trainkit as tk
 from models.imagegpt import ImageGPT, ImageGPTConfig
 from models.sampling import draw
-from trainkit.tasks.imagegpt import load_imagegpt, read_palette, save_imagegpt
+from trainkit.launch.presets import find_preset, read_yaml
+from trainkit.tasks.imagegpt.checkpoint_format import load_imagegpt, save_imagegpt
+from trainkit.tasks.imagegpt.palette import read_palette
 
 SCRIPT = "pretrain_imagegpt.py"
 WIDTH = 24  # three heads of 8, whose square root transformers before 5.21 rounds down
@@ -62,9 +64,7 @@ def test_we_load_transformers_model_with_its_biases(from_hub, tmp_path, monkeypa
     if from_hub:  # older releases have a pickle only
         torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
         (tmp_path / "model.safetensors").unlink()
-        monkeypatch.setattr(
-            "trainkit.tasks.pretrained.hf_hub_download", lambda _, name: (tmp_path / name).resolve(True)
-        )
+        monkeypatch.setattr("trainkit.store.weights.hf_hub_download", lambda _, name: (tmp_path / name).resolve(True))
     tokens, ours = torch.randint(7, (3, 16)), load_imagegpt("someone/imagegpt" if from_hub else tmp_path)
     torch.testing.assert_close(ours(tokens), their_logits(theirs, tokens), atol=1e-4, rtol=0)
     hidden = theirs(F.pad(tokens[:, :-1], (1, 0), value=7), output_hidden_states=True).hidden_states
@@ -105,7 +105,7 @@ def test_activation_checkpointing_leaves_gradients_alone(model):
 
 @pytest.mark.parametrize(("name", "millions"), [("s", 76), ("m", 455), ("l", 1362)])
 def test_the_papers_presets_have_its_sizes_and_run_on_the_meta_device(name, millions):
-    preset = tk.read_yaml(tk.find_preset(name, "imagegpt"))
+    preset = read_yaml(find_preset(name, "imagegpt"))
     with torch.device("meta"):
         model = ImageGPT(ImageGPTConfig(**{k: v for k, v in preset.items() if k in ImageGPTConfig.__annotations__}))
     assert sum(p.numel() for p in model.parameters()) / 1e6 == pytest.approx(millions, rel=0.01)
@@ -146,8 +146,8 @@ def test_the_originals_preset_loads_and_flags_beat_it(tmp_path):
     flags = ["--smoke", "--config", "configs/xs.yaml", "--device", "cpu", "--n-pixels", 8, "--max-steps", 2]
     launch(SCRIPT, *flags, "--output-dir", tmp_path)
     options = results(tmp_path, "run.json")["options"]
-    assert [options[name] for name in ("hidden_size", "attn_pdrop", "image_size")] == [8, 0.5, 8]
-    assert metrics(tmp_path)[-1]["lr"] == pytest.approx(1e-4 * 2 / 500)
+    assert [options[name] for name in ("hidden_size", "attn_pdrop", "image_size")] == [32, 0.5, 8]  # 32 is --smoke's
+    assert metrics(tmp_path)[-1]["lr"] == pytest.approx(1e-4 * 2 / 10)
     assert weights(tmp_path)["lm_head.weight"].any()
 
 

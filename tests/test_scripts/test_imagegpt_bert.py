@@ -17,8 +17,8 @@ import trainkit as tk
 from models.imagegpt import ImageGPT, ImageGPTConfig
 from trainkit.check.promises import Trial, exact_resume, same_training
 from trainkit.run.state import Place
-from trainkit.tasks.backbones import build_classifier, open_pretrained
-from trainkit.tasks.imagegpt import load_imagegpt, save_imagegpt
+from trainkit.tasks.classification.backbones import build_classifier, open_pretrained
+from trainkit.tasks.imagegpt.checkpoint_format import load_imagegpt, save_imagegpt
 from trainkit.tasks.imagegpt_classifier import add_pixel_head, pretraining_loss
 
 

@@ -13,8 +13,8 @@ from trainkit import DataRequest, derive_seed, digest
 from trainkit.tasks.meta.classes import read_pool
 from trainkit.tasks.meta.config import typed
 from trainkit.tasks.meta.episodes import Stream, draw_episodes
-from trainkit.tasks.meta.forgetting import scores_along, summarise
-from trainkit.tasks.meta.runs import load_learner
+from trainkit.tasks.meta.reports import scores_along, summarise
+from trainkit.tasks.meta.runs import build_learner, read_weights
 
 TRAIN, SCORE = "train_meta.py", "meta_train_score.py"
 
@@ -63,7 +63,20 @@ def as_upstreams(run, folder, **changes):
     ],
 )
 def test_every_learner_trains_and_is_scored(flags, tmp_path):
-    launch(TRAIN, "--smoke", *flags.split(), "--max-steps", 30, "--log-every", 10, "--eval-iters", 1, "-l", tmp_path)
+    steps = 30 if "anml -o" in flags or "casia_rot" in flags else 12  # those two are slow to leave the plateau
+    launch(
+        TRAIN,
+        "--smoke",
+        *flags.split(),
+        "--max-steps",
+        steps,
+        "--log-every",
+        steps // 3,
+        "--eval-iters",
+        1,
+        "-l",
+        tmp_path,
+    )
     first, _, last = metrics(tmp_path)
     scored, classifies = scores(tmp_path, "--meta-test", "--forgetting"), "-dc" not in flags
     assert last["loss/train"] < first["loss/train"]
@@ -120,7 +133,8 @@ def test_the_score_is_the_mean_over_episodes_for_any_processes_batch_or_bites(ru
     config = typed(MetaConfig, stored)
     pool = read_pool(accelerator, DataRequest("digits"), config, "digits")
     stream = Stream(config, derive_seed(42, "scoring"), "meta-train", "cpu", pool, stored["meta_train_classes"])
-    losses = load_learner(run)(draw_episodes(stream, range(23))).loss.detach().view(23, 3, 2).numpy()
+    learner = build_learner(config, read_weights(str(run))).eval()
+    losses = learner(draw_episodes(stream, range(23))).loss.detach().view(23, 3, 2).numpy()
     assert one["loss_by_task/train"] == pytest.approx(losses.mean((0, 2)), rel=1e-5)
     assert one["loss_ci95/train"] == pytest.approx(1.96 * losses.mean((1, 2)).std(ddof=1) / np.sqrt(23), rel=1e-3)
     assert one["acc_gap"] == one["acc/train"] - one["acc/test"] and one["examples"] == 23

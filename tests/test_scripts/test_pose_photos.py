@@ -95,7 +95,7 @@ def test_the_same_command_keeps_its_cameras(posed):
 
 def test_photos_are_taken_in_the_order_of_their_numbers_wherever_the_output_lies(tmp_path):
     photos = tmp_path / "photos"
-    for name in ("a10.jpg", "a9.jpg", "masks/a9.png", "posed/cameras.png", "posed/.pose_photos-output"):
+    for name in ("a10.jpg", "a9.jpg", "masks/a9.png", "posed/cameras.png", "posed/.outputs.json"):
         (photos / name).parent.mkdir(exist_ok=True)
         (photos / name).touch()
     for output in (tmp_path, photos / "posed"):
@@ -132,7 +132,7 @@ def test_hopeless_photos_get_one_line_on_how_to_shoot(count, image, cause, tmp_p
         image().save(tmp_path / f"{number}.png")
     line = refusal(SCRIPT, "--data", tmp_path, "--output-dir", tmp_path / "out")
     assert cause in line and "walk around" in line
-    assert [file.name for file in (tmp_path / "out").iterdir()] == [".pose_photos-output"]
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {".outputs.json", ".run.lock"}
 
 
 @pytest.mark.parametrize("form", ["write_binary", "write_text"])

@@ -15,8 +15,8 @@ from torch_fidelity.metric_prc import prc_features_to_metric
 
 from models import distances
 from trainkit.errors import UserError
-from trainkit.tasks.features import Extractor
-from trainkit.tasks.scoring import feature_network, inception_score, read_samples
+from trainkit.tasks.classification.features import Extractor
+from trainkit.tasks.samples.scoring import feature_network, inception_score, read_samples
 
 SCRIPT = "score_samples.py"
 FIGURES = ("fd", "kid", "precision", "recall")

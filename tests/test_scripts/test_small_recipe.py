@@ -10,7 +10,7 @@ import trainkit as tk
 from models.image_losses import IMAGENET_MEAN, IMAGENET_STD, feature_discriminator
 from models.quantiser import VQVAEConfig
 from models.vqvae import VQVAE
-from trainkit.tasks.tokenizer import load_first_stage
+from trainkit.tasks.var.loss_networks import load_first_stage
 
 
 def light(levels=(1, 2, 4), scales=(1, 2, 4)):

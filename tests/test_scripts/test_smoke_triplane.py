@@ -4,15 +4,15 @@ import shutil
 
 import pytest
 import torch
-from launching import Job, contents, launch, metrics, refusal, results
+from launching import Job, contents, launch, metrics, refusal, results, tiny_vit
 from PIL import Image
 
 import trainkit as tk
 from models.triplane.cameras import RIGS, frontal_camera
 from models.triplane.model import Triplane
-from trainkit.tasks.posed import read_views, scene_views
+from trainkit.tasks.triplane.eg3d_dataset import read_views, scene_views
 
-SCRIPT = "smoke_triplane.py"
+SCRIPT = tiny_vit()
 AFTER_PREPARE = """
 import accelerate
 prepare = accelerate.Accelerator.prepare
@@ -87,7 +87,7 @@ def test_every_option_of_the_original_changes_the_loss(tmp_path):
 
 
 def test_a_fit_learns_scores_each_view_once_and_is_not_overwritten(tmp_path):
-    flags = ["--smoke", "--fit-steps", 72, "--batch-size", 6, "--log-every", 8, "--output-dir", tmp_path]
+    flags = ["--smoke", "--fit-steps", 96, "--batch-size", 6, "--log-every", 8, "--lr", 5e-3, "--output-dir", tmp_path]
     launch(SCRIPT, *flags, processes=3)
     model, held = tk.load_model(tmp_path, Triplane), scene_views(RIGS["ffhq"], 16, False).split("cpu")[1]
     images = model(model.tokens, held.cameras, frontal_camera(model.config)).image

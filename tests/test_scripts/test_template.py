@@ -10,7 +10,7 @@ import zlib
 
 import pytest
 import torch
-from launching import ROOT, assert_same_weights, contents, edited, launch, metrics, patched, refusal, results, weights
+from launching import ROOT, assert_same_weights, edited, launch, patched, refusal, results, weights
 from safetensors.torch import load_file
 
 import trainkit as tk
@@ -115,32 +115,26 @@ def test_a_trap_in_a_scripts_own_state_is_refused(tmp_path, name):
 @pytest.mark.parametrize(
     ("change", "warning"),
     [
-        ((RESUME, "    pass"), "tk.resume(run, net)"),
         (("        tk.end_step(run, lr=lr)", "        pass"), "tk.end_step(run)"),
-        (("    tk.compress_gradients(run, net)", "    pass"), "tk.compress_gradients(run, net)"),
-        ((RESUME, f"{RESUME}; accelerator.register_for_checkpointing(nn.ReLU())"), "call tk.resume last"),
         ((RESUME, f"{RESUME}; run.state['where'] = run.folder"), "a resume will refuse (pathlib."),
     ],
 )
 def test_misuse_gets_one_warning_that_names_it(tmp_path, change, warning):
     script = edited("template.py", tmp_path / "mine.py", change)
-    output = launch(script, "--smoke", "--max-steps", 3, "--quantization-bits", 4, processes=2)
+    output = launch(script, "--smoke", "--max-steps", 3)
     (line,) = (line for line in output.splitlines() if line.startswith("warning: "))
     assert warning in line
 
 
-def test_a_script_that_does_not_resume_loses_no_checkpoint(tmp_path):
-    words = [
-        edited("template.py", tmp_path / "mine.py", (RESUME, "    pass")),
-        "--smoke",
-        "--log-dir",
-        tmp_path / "run",
-    ]
-    launch(*words, "--stop-after", 7)
-    before = contents(tmp_path / "run" / "checkpoints")
-    launch(*words, "--stop-after", 2, "--log-every", 1)
-    assert contents(next(tmp_path.glob("run/not-resumed-*/checkpoints"))) == before
-    assert [row["step"] for row in metrics(tmp_path / "run")] == [1, 2]
+@pytest.mark.parametrize(
+    ("instead", "cause"),
+    [
+        ("    pass", "call tk.resume(run, net)"),
+        (f"{RESUME}; accelerator.register_for_checkpointing(nn.ReLU())", "call tk.resume last"),
+    ],
+)
+def test_a_script_that_would_lose_state_on_a_resume_does_not_train(tmp_path, instead, cause):
+    assert cause in refusal(edited("template.py", tmp_path / "mine.py", (RESUME, instead)), "--smoke")
 
 
 def test_a_run_keeps_the_scripts_text_and_says_when_it_has_changed(tmp_path):
@@ -156,8 +150,5 @@ def test_a_run_keeps_the_scripts_text_and_says_when_it_has_changed(tmp_path):
     assert sorted(file.read_text() for file in tmp_path.glob("run/code/*.py")) == texts[:2]
 
 
-def test_help_lists_the_tasks_options_first_and_typed_workers_that_are_ignored_are_noted():
-    own, common = launch("train_cifar.py", "--help").split("options:\n")[1:]
-    assert "--recipe" in own and "--seed" not in own and "--seed" in common
-    assert re.search(r"--no-flip\s+turn --flip off\n", own)
+def test_typed_workers_that_are_ignored_are_noted():
     assert launch("template.py", "--smoke", "--max-steps", 1, "--workers", 2).count("--workers is ignored") == 1

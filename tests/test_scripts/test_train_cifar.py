@@ -17,7 +17,7 @@ SCRIPT = "train_cifar.py"
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    launch(SCRIPT, "--smoke", "--output-dir", folder)
+    launch(SCRIPT, "--smoke", "--output-dir", folder, plots=True)
     return folder
 
 

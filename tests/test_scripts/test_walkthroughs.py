@@ -25,7 +25,7 @@ def run_command(line, folder):
         return launch(ROOT.joinpath(*words[1].split("."), "__main__.py"), *words[2:], cwd=folder)
     script = (ROOT if words[0].startswith("scripts/") else folder) / words[0]
     smoke = [] if script.name == "compare_runs.py" else ["--smoke"]
-    return launch(script, *words[1:], *smoke, cwd=folder, processes=4 if FOUR_GPUS in line else 1)
+    return launch(script, *words[1:], *smoke, cwd=folder, processes=4 if FOUR_GPUS in line else 1, plots=True)
 
 
 def follow(name, folder):

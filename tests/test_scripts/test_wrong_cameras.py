@@ -13,14 +13,13 @@ import trimesh
 from captures import CENTRE, RADIUS, UP, local_rays, poses, trace, write
 from launching import assert_same_weights, launch, results
 from PIL import Image
-from released import RELEASES, using
 from skimage.metrics import structural_similarity
 
 import trainkit as tk
 from models.triplane.stage import Lens, Stage, lens_directions, project
 from trainkit.tasks.triplane.capture import read_capture
 from trainkit.tasks.triplane.rays import find_stage, rays_of
-from trainkit.tasks.triplane.showing import score_views
+from trainkit.tasks.triplane.rendering import score_views
 from trainkit.tasks.triplane.views import ViewReading
 
 SCRIPT = "fit_triplane.py"
@@ -214,13 +213,3 @@ def test_a_fit_resumes_after_its_views_have_moved(right, tmp_path):
     launch(SCRIPT, *flags, "--data", data, "--stop-after", 2, cwd=tmp_path)
     assert "resuming from step 2" in launch(SCRIPT, *flags, "--data", data.rename(tmp_path / "b"), cwd=tmp_path)
     assert_same_weights(tmp_path / "whole", *(tmp_path / "runs").iterdir())
-
-
-def test_an_old_run_keeps_the_lens_that_it_began_with(releases, right, tmp_path):
-    old = releases[RELEASES[1]]
-    data = changed(right, tmp_path / "data", distortion_params=[-0.2, 0, 0, 0, 0, 0])
-    flags = ["--smoke", "--fit-steps", 4, "--data", data, "--output-dir"]
-    launch(old / "scripts" / SCRIPT, *flags, tmp_path / "whole", prelude=using(old))
-    launch(old / "scripts" / SCRIPT, *flags, tmp_path / "run", "--stop-after", 2, prelude=using(old))
-    assert "and keeps that" in launch(SCRIPT, *flags, tmp_path / "run")
-    assert_same_weights(tmp_path / "whole", tmp_path / "run", tolerance=1e-4)

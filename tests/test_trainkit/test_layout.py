@@ -1,18 +1,14 @@
-"""The layers of trainkit, its declared names, and the import paths that were released."""
+"""The layers of trainkit, its declared names, and what the scripts keep in sight."""
 
 import ast
-import inspect
 import re
 from importlib import import_module
 
 import pytest
 from launching import ROOT
-from released import RELEASES
 
-import trainkit
-
-LAYERS = dict(errors=1, seeds=1, aliases=1, version=1, launch=2, store=2, allreduce=2, data=3, run=4, tasks=5, check=5)
-LAYERS |= dict(released=6)
+LAYERS = dict(errors=1, seeds=1, version=1, launch=2, store=2, compression=2, data=3, old_runs=4, run=5)
+LAYERS |= dict(tasks=6, check=6)
 
 
 def imported(file):
@@ -27,7 +23,10 @@ def imported(file):
 
 def test_each_layer_imports_only_from_those_below():
     faults = []
-    for file in set((ROOT / "trainkit").rglob("*.py")) - {ROOT / "trainkit" / "__init__.py"}:
+    for file in set((ROOT / "trainkit").rglob("*.py")) - {
+        ROOT / "trainkit" / "__init__.py",
+        *ROOT.glob("trainkit/*/__main__.py"),
+    }:
         part = file.relative_to(ROOT).with_suffix("").parts[1]
         for name in imported(file):
             package, other, *_ = [*name.split("."), ""]
@@ -42,7 +41,7 @@ def test_models_import_no_trainkit_and_scripts_reach_only_their_task_by_name():
         assert [name for name in imported(file) if name.startswith(("trainkit", "scripts"))] == []
     for file in (ROOT / "scripts").glob("*.py"):
         inner = [name for name in imported(file) if name.startswith("trainkit.") and name.count(".") > 1]
-        assert [name for name in inner if not name.startswith("trainkit.tasks.")] == [], file
+        assert [name for name in inner if not name.startswith(("trainkit.tasks.", "trainkit.old_runs."))] == [], file
 
 
 def declared():
@@ -68,53 +67,29 @@ def test_scripts_use_only_declared_names():
             assert name in api.get(module, [name]), f"{file} uses {module}.{name}"
 
 
-def test_nothing_of_ours_imports_the_module_that_carries_released_state():
-    files = [file for folder in ("trainkit", "scripts", "benchmarks") for file in (ROOT / folder).rglob("*.py")]
-    assert [file for file in files if any(name.startswith("trainkit.released") for name in imported(file))] == []
+@pytest.mark.parametrize("task", ["classification", "imagegpt", "meta", "samples", "triplane", "var"])
+def test_a_tasks_package_declares_what_the_scripts_take_from_it(task):
+    package = import_module(f"trainkit.tasks.{task}")
+    names = (name.rpartition(".") for file in ROOT.glob("scripts/*.py") for name in imported(file))
+    used = {name for module, _, name in names if module.startswith(package.__name__) and "_classifier" not in module}
+    assert used == set(package.__all__) and all(hasattr(package, name) for name in used)
 
 
-def public_nodes(file):
-    """What a module defines, and in a package's __init__ also what it imports from the project."""
-    for node in ast.parse(file.read_text()).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield node.name, node
-        elif isinstance(node, ast.Assign | ast.AnnAssign) and "TypeVar" not in ast.unparse(node.value):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            yield from ((name.id, node) for each in targets for name in ast.walk(each) if isinstance(name, ast.Name))
-        elif isinstance(node, ast.ImportFrom) and file.stem == "__init__" and node.module.startswith(("train", "mod")):
-            yield from ((alias.name, node) for alias in node.names)
+@pytest.mark.parametrize(
+    "script", ["train_cifar", "pretrain_imagegpt", "train_var", "meta_train_score", "smoke_triplane", "template"]
+)
+def test_a_task_shows_accelerate_in_its_own_text(script):
+    calls = [
+        node.func
+        for node in ast.walk(ast.parse((ROOT / "scripts" / f"{script}.py").read_text()))
+        if isinstance(node, ast.Call)
+    ]
+    wanted = {"Accelerator", "prepare", "gather_for_metrics"} | (
+        {"backward", "step"} if "score" not in script else set()
+    )
+    assert wanted <= {ast.unparse(call).rpartition(".")[2] for call in calls}
 
 
-def released_names(tree):
-    for file in [*(tree / "trainkit").rglob("*.py"), *(tree / "models").rglob("*.py")]:
-        module = import_module(".".join(file.relative_to(tree).with_suffix("").parts).removesuffix(".__init__"))
-        yield from ((module, name, node) for name, node in public_nodes(file) if name[0] != "_")
-
-
-@pytest.mark.parametrize("commit", RELEASES)
-def test_every_released_name_is_still_found_where_it_was(releases, commit):
-    names = released_names(releases[commit])
-    assert [f"{module.__name__}.{name}" for module, name, _ in names if not hasattr(module, name)] == []
-
-
-@pytest.mark.parametrize("commit", RELEASES)
-def test_every_released_call_still_fits_its_function(releases, commit):
-    misfits = []
-    for module, name, node in released_names(releases[commit]):
-        if not isinstance(node, ast.FunctionDef):
-            continue
-        signature = inspect.signature(getattr(module, name))
-        positional = [each.arg for each in node.args.args]
-        keywords = {each.arg: None for each in node.args.kwonlyargs}
-        try:
-            assert list(signature.bind(*positional, **keywords).arguments)[: len(positional)] == positional
-            signature.bind(*positional[: len(positional) - len(node.args.defaults)], **keywords)
-        except (TypeError, AssertionError):
-            misfits.append(f"{module.__name__}.{name}")
-    assert misfits == []
-
-
-def test_an_old_path_gives_the_same_objects_as_the_new():
-    assert trainkit.files is trainkit.store.files
-    assert import_module("trainkit.meta.config").Recipe is import_module("trainkit.tasks.meta.config").Recipe
-    assert import_module("trainkit.batches").train_batches is trainkit.train_batches
+def test_the_template_makes_at_most_sixteen_calls():
+    main = (ROOT / "scripts" / "template.py").read_text().partition("def main")[2]
+    assert len(re.findall(r"\btk\.\w+\(", main)) <= 16

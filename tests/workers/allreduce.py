@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainkit.allreduce.hook import Compression, quantised_allreduce
-from trainkit.allreduce.powersgd import low_rank_allreduce
+from trainkit.compression.hook import Compression, quantised_allreduce
+from trainkit.compression.powersgd import low_rank_allreduce
 
 # Equal sizes, so that collectives paired wrongly would go unnoticed by gloo, and awkward ones.
 SHAPES = [(32, 64)] * 8 + [(33, 37), (1, 1025), (2000,), (5, 5), (8, 16, 3, 3)]

@@ -1,4 +1,4 @@
-"""Note the random numbers of a micro-batch, or hold them equal however the batch is cut into micro-batches."""
+"""Hold batch norm, dropout and other random numbers equal, however the batch is cut into micro-batches."""
 
 import random
 from typing import Any
@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from trainkit.run.state import Run
 from trainkit.seeds import derive_seed
@@ -32,35 +31,25 @@ def switch_layers_off() -> None:
     vars(F).update(dict.fromkeys(DROPOUTS, lambda values, *_, **__: values))
 
 
-class Draws(TorchDispatchMode):
-    """Adds the mean of each of torch's draws to `means`.
+class HeldDraws(TorchDispatchMode):
+    """A draw with a row for each example is made for the whole batch, and this micro-batch gets its own rows.
 
-    When `held`, a draw with a row for each example is made for the whole batch, and this micro-batch gets its own rows.
     Any other draw is one vector, repeated, and a permutation leaves the order as it is.
     """
 
-    def __init__(self, run: Run, held: bool, means: list[float]) -> None:
+    def __init__(self, run: Run) -> None:
         super().__init__()
         assert run.place
         self.place = run.place
         self.copies = run.options.batch_size // run.place.size
-        self.held = held
-        self.means = means
         self.count = 0
-        if held:
-            random.seed(run.progress.step)
-            np.random.seed(run.progress.step)
+        random.seed(run.progress.step)
+        np.random.seed(run.progress.step)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in operation.tags or "attention" in operation.__name__:
             return operation(*args, **kwargs)
-        result = self._held(operation, args, kwargs) if self.held else operation(*args, **kwargs)
-        values = tree_leaves(result)[0].double().flatten()
-        self.means.append((values * torch.linspace(1, 2, len(values))).mean().item())  # so that order counts too
-        return result
-
-    def _held(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if "randperm" in operation.__name__:
             return operation(*args, **kwargs).sort().values
         first = self.place.first

@@ -15,12 +15,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
+from unittest.mock import MagicMock, patch
 
 FORKS = multiprocessing.get_context("forkserver")
 PRELOADED = [
     *("torch", "torch._dynamo", "torch.utils.tensorboard", "torchvision", "accelerate", "einops", "datasets"),
-    *("transformers.hf_argparser", "sklearn.datasets", "matplotlib.figure", "matplotlib.backends.backend_agg"),
+    *("transformers.hf_argparser", "sklearn.datasets", "matplotlib.figure"),
     __name__,  # and so trainkit, which a process imports in any case to find what it should call
 ]
 FORKS.set_forkserver_preload(PRELOADED)
@@ -43,24 +44,14 @@ def wait_for(condition: Callable[[], object], seconds: float) -> bool:
     return True
 
 
-def _leave_curves_empty() -> None:
-    """Nobody looks at those of a trial, and rendering them takes longer than all its steps."""
-    from matplotlib.figure import Figure
-
-    render = Figure.savefig
-
-    def savefig(figure: Figure, path: Any, **settings: Any) -> None:
-        if str(path).endswith("curves.png"):
-            Path(path).touch()
-        else:
-            render(figure, path, **settings)
-
-    Figure.savefig = savefig  # type: ignore[method-assign, assignment]
+def leave_plots_empty() -> None:
+    """For a prelude. Nobody looks at those of a trial, and rendering them takes longer than all its steps."""
+    figure = MagicMock(savefig=lambda path, **_: Path(path).touch())
+    patch("matplotlib.figure.Figure", return_value=figure).start()
 
 
 def _be_script(argv: list[str], env: dict[str, str], cwd: str, log: Path, prelude: Callable[[], None]) -> None:
     gc.freeze()  # or the first collection would walk, and so copy, all that the server imported
-    _leave_curves_empty()
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

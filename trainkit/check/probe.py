@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,11 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
-from trainkit.check.draws import Draws, switch_layers_off
-from trainkit.launch.devices import generator_states
+from trainkit.check.draws import HeldDraws, switch_layers_off
+from trainkit.check.jobs import leave_plots_empty
 from trainkit.run import folder, loop
 from trainkit.run.micro_batches import MicroBatches, batch_norms
 from trainkit.run.state import Run
@@ -26,14 +26,7 @@ from trainkit.store.weights import unsharded
 
 NOTES = "probe.pt"  # in the run folder: the first process's notes. The others' are probe-RANK.pt
 SAMPLED = 2**16  # values that stand for a step's gradients
-COLLECTIVES = (
-    "all_gather",
-    "all_gather_into_tensor",
-    "all_gather_single",
-    "all_reduce",
-    "all_to_all",
-    "reduce_scatter",
-)
+COLLECTIVES = ("all_gather", "all_gather_into_tensor", "all_gather_single", "all_reduce", "all_to_all")
 
 
 @dataclass
@@ -53,12 +46,15 @@ class _PlainBatchNorm(_BatchNorm):
 def plant(threads: int, kill_at: int | None, held: bool = False) -> None:
     """The process dies when step `kill_at` is trained and not yet saved. For `held`, see draws.py."""
     torch.set_num_threads(threads)
+    leave_plots_empty()
     probe = _Probe()
     _watch_micro_batches(probe, held)
     _watch_accelerate(probe)
     if held:
         switch_layers_off()
-    start_run, end_step, stoppable = folder.start_run, loop.end_step, loop.stoppable
+    start_run = folder.start_run
+    end_step = loop.end_step
+    finish_run = folder.finish_run
 
     def starting(*args: Any, **settings: Any) -> Run:
         run = start_run(*args, **settings)
@@ -74,19 +70,11 @@ def plant(threads: int, kill_at: int | None, held: bool = False) -> None:
         _write_notes(probe, run)
         end_step(run, **values)
 
-    def evaluating(run: Run, batches: Any) -> Iterator[Any]:
-        for batch in stoppable(run, batches):
-            before = generator_states(run.accelerator.device)
-            yield batch
-            if before != generator_states(run.accelerator.device):
-                probe.seen.add("draws in evaluation")
-
     def finishing(run: Run, **metrics: Any) -> None:
         _write_notes(probe, run)
         finish_run(run, **metrics)
 
-    finish_run = folder.finish_run
-    wrappers = {"start_run": starting, "end_step": ending, "stoppable": evaluating, "finish_run": finishing}
+    wrappers = {"start_run": starting, "end_step": ending, "finish_run": finishing}
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "trainkit":
             vars(module).update({key: wrapper for key, wrapper in wrappers.items() if key in vars(module)})
@@ -109,9 +97,9 @@ def _watch_micro_batches(probe: _Probe, held: bool) -> None:
         run = batches.run
         step = probe.steps.setdefault(run.progress.step, {"micro_batches": {}})
         for number, batch in zip(batches.numbers, loop_over(batches), strict=True):
-            notes: dict[str, Any] = {"batch": _moments(batch), "draws": [], "inputs": [], "outputs": [], "loss": []}
+            notes: dict[str, Any] = {"batch": _moments(batch), "inputs": [], "outputs": [], "loss": []}
             probe.micro_batch = notes
-            with Draws(run, held, notes["draws"]):
+            with HeldDraws(run) if held else nullcontext():
                 yield batch
             probe.micro_batch = None
             if notes["inputs"] or notes["loss"] or number not in step["micro_batches"]:  # not a loop that only counts
@@ -127,11 +115,6 @@ def _watch_model(probe: _Probe, run: Run) -> None:
             return
         notes["inputs"] += _moments((inputs, keywords))
         notes["outputs"] += _moments(outputs)
-        trained = [
-            each for each in tree_leaves(outputs) if isinstance(each, Tensor) and each.requires_grad and each.ndim
-        ]
-        if trained:  # how hard the loss pulls on each row
-            trained[0].register_hook(lambda pull: notes.update(pulls=pull.reshape(len(pull), -1).norm(dim=1)))
 
     def before_step(optimizer: Any, *_: Any) -> None:
         gradients = [each.grad for each in run.model.parameters() if each.grad is not None]
@@ -155,14 +138,8 @@ def _watch_accelerate(probe: _Probe) -> None:
         setattr(owner, name, noted)
 
     def note_gather(output: Any = None, rows: Any = None, *_: Any) -> None:
-        if probe.in_backward:
-            probe.seen.add("exchanges in backward")
-        elif probe.micro_batch and not probe.micro_batch["loss"] and getattr(rows, "ndim", 0) > 1:
+        if probe.micro_batch and not probe.micro_batch["loss"] and getattr(rows, "ndim", 0) > 1:
             probe.seen.add("gathers")
-
-    def note_wrapper(*_: Any) -> None:
-        if probe.micro_batch:
-            probe.seen.add("calls the prepared model")
 
     def replace_sync_batch_norm(accelerator: Accelerator, model: nn.Module, *_: Any) -> None:
         for layer in model.modules():
@@ -180,15 +157,12 @@ def _watch_accelerate(probe: _Probe) -> None:
     backward = Accelerator.backward
     Accelerator.backward = noted_backward
     before(Accelerator, "prepare_model", replace_sync_batch_norm)
-    before(DistributedDataParallel, "forward", note_wrapper)
     for name in COLLECTIVES:
         if hasattr(dist, name):
             before(dist, name, note_gather)
 
 
 def _write_notes(probe: _Probe, run: Run) -> None:
-    if run.progress.micro_batches_matter:
-        probe.seen.add("batch norm or random numbers")
     notes = {"seen": sorted(probe.seen), "steps": probe.steps, **probe.weights}
     notes["last_weights"] = _flat(run.model.parameters())
     rank = run.accelerator.process_index

@@ -12,14 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from trainkit.check.causes import (  # noqa: F401
-    WEIGHT_TOLERANCE,
-    cause_of,
-    draws_differ,
-    first_difference,
-    first_stage,
-    unsynchronised,
-)
+from trainkit.check.differences import STAGES, first_difference, first_stage, first_unsynchronised
 from trainkit.check.jobs import Job
 from trainkit.check.probe import NOTES, plant, read_notes
 from trainkit.errors import counted
@@ -28,6 +21,7 @@ from trainkit.run.metrics import read_rows
 from trainkit.store.files import checksum, read_json, write_json
 
 STEPS = 6
+BEFORE_THE_MODEL = (STAGES["batch"], STAGES["inputs"])
 PATIENCE = 900  # seconds for one launch
 SCORE_TOLERANCE = 1e-4  # relative, between two evaluations of the same weights
 LOSS_TOLERANCE = 1e-3  # relative, between two trainings
@@ -65,7 +59,7 @@ class Trial:
         try:
             job.finish(PATIENCE)
         except TimeoutError as error:
-            raise LaunchFailed(f"on {who} it hangs: do all of them make the same calls?") from error
+            raise LaunchFailed(f"on {who} it hangs") from error
 
         lines = job.output.splitlines()
         if not (more or held):  # or they may be about the checker's own changes
@@ -118,10 +112,7 @@ def exact_metrics(trial: Trial) -> Verdict:
     if not read_json(list_checkpoints(one)[0] / "progress.json")["progress"]["scores"]:
         return Verdict("not checked", "the script gives no scores to tk.log_evaluation")
     if difference := _difference(_results(one), _results(two), SCORE_TOLERANCE):
-        cause = "Pass one row for each example to gather_for_metrics, inside the loop, and average only after it"
-        if "draws in evaluation" in read_notes(two)["seen"]:
-            cause = "The evaluation draws random numbers for a whole batch: draw them with tk.example_noise"
-        return Verdict("FAILED", f"the same weights score differently on 1 and 2 processes ({difference}). {cause}")
+        return Verdict("FAILED", f"the same weights score differently on 1 and 2 processes ({difference})")
     return Verdict("ok", "the same weights score the same on 1 and 2 processes")
 
 
@@ -129,7 +120,7 @@ def same_training(trial: Trial, processes: int = 2, *more: object) -> Verdict:
     """Compares the processes with one that has as many micro-batches, and with one that has the batch whole."""
     options = read_json(trial.unbroken(1) / "run.json")["options"]
     remarks = []
-    if options["quantization_bits"] != 32 or options.get("powersgd_rank"):
+    if options["quantization_bits"] != 32 or options["powersgd_rank"]:
         remarks.append("gradients were sent exactly, as quantised ones depend on the number of processes")
         exact = ["--quantization-bits", 32, "--powersgd-rank", 0]
         trial = replace(trial, flags=[*trial.flags, *exact], scratch=trial.scratch / "exact")
@@ -148,36 +139,29 @@ def same_training(trial: Trial, processes: int = 2, *more: object) -> Verdict:
 
     if torch.equal(one["first_weights"], one["last_weights"]):
         return failed("the weights of the model that tk.start_run was given do not move, so it trains nothing")
-    if reason := unsynchronised(two):
-        return failed(reason)
+    if step := first_unsynchronised(two):
+        return failed(f"at step {step} the processes update their weights with different gradients")
     parts_at = first_difference(two, alike)
-    if parts_at is not None and (draws_differ(two, alike) or first_stage(two, alike, 1) == "inputs"):
-        return failed(
-            f"{many} differ from {as_many}: the same micro-batch gets other random numbers or inputs, as from "
-            "a generator that is seeded by the rank. Draw them inside the loop over micro-batches, from the global "
-            "generators or with tk.example_noise"
-        )
+    stage = None if parts_at is None else first_stage(two, alike, parts_at)
+    # A loss that gathers sees fewer examples under accumulation, so it may differ from the model on.
+    if stage and ("gathers" not in two["seen"] or stage in BEFORE_THE_MODEL):
+        return failed(f"{many} differ from {as_many}, first in the {stage} of step {parts_at}")
 
     # Batch norm and dropout make the whole batch differ, and could hide a fault behind that.
     whole_matches = first_difference(two, one) is None
-    words = f"{many} {'match' if whole_matches else 'differ from'} {whole}"
+    words = f"{many} match {whole}"
     if not whole_matches:
-        held = [read_notes(trial.launch(f"held-{each}", each, held=True)) for each in (processes, 1)]
-        step = first_difference(*held)
-        if step is None:
-            words = f"as expected, {whole} differs only by its random numbers or batch norm"
-        elif parts_at is None and first_stage(held[0], held[1], step) == "inputs":
-            words += ", as the script mixes examples, or draws arrays from NumPy, before it calls the model"
-        else:
-            return failed(
-                f"{words}, even without batch norm and dropout. At step {step} {cause_of(held[0], held[1], step)}"
-            )
+        held_two, held_one = (read_notes(trial.launch(f"held-{each}", each, held=True)) for each in (processes, 1))
+        words = f"as expected, {whole} differs only by its random numbers or batch norm"
+        if (step := first_difference(held_two, held_one)) is not None:
+            stage = first_stage(held_two, held_one, step)
+            words = f"{many} differ from {whole}, first in the {stage} of step {step}"
+            if parts_at is not None or stage != STAGES["inputs"]:
+                return failed(f"with batch norm and random numbers held equal, {words}")
 
-    if parts_at is not None and "gathers" not in two["seen"]:
-        return failed(f"{many} differ from {as_many}. At step {parts_at} {cause_of(two, alike, parts_at)}")
     twin = accumulated if parts_at is None else trial.unbroken(1) if whole_matches else None
     if twin and (difference := _difference(_losses(spread), _losses(twin), LOSS_TOLERANCE)):
-        return failed(f"the weights agree, but not the logs ({difference}). Log them through tk.record")
+        return failed(f"the weights agree, but not the logs ({difference})")
     first = f"{many} match {as_many}" if parts_at is None else f"the loss gathers, so {as_many} differs, as it should"
     return Verdict("ok", "; ".join([first, words, *remarks]))
 
@@ -193,18 +177,13 @@ def exact_resume(trial: Trial, processes: int = 2) -> Verdict:
     if not list_checkpoints(broken):
         return Verdict("FAILED", "there is no checkpoint to resume from: call tk.end_step(run) after every step")
     trial.launch("broken", processes)
-    if any("tk.resume" in warning for warning in trial.warnings):
-        return Verdict("FAILED", "it does not resume all of its state: call tk.resume last before the loop")
 
     if difference := _difference(_logs(whole, saved_at), _logs(broken, saved_at), 0):
-        cause = "Something is not seeded from --seed: use the global generators inside the loop, or tk.generator"
-        return Verdict("FAILED", f"two launches differ even before the resume ({difference}). {cause}")
+        return Verdict("FAILED", f"two launches differ even before the resume ({difference})")
     if difference := _difference(_ending(whole) | _logs(whole, total), _ending(broken) | _logs(broken, total), 0):
-        cause = "Some state is not in the checkpoint: prepare or register it, or keep it in run.state, before tk.resume"
-        return Verdict("FAILED", f"a killed run resumes to another end ({difference}). {cause}")
+        return Verdict("FAILED", f"a killed run resumes to another end ({difference})")
     if difference := _difference(_ending(trial.unbroken(1)), _ending(trial.evaluated_again(1)), 0):
-        cause = "That step comes again with no micro-batches: change state only inside the loop over them"
-        return Verdict("FAILED", f"a run stopped while evaluating resumes to another end ({difference}). {cause}")
+        return Verdict("FAILED", f"a run stopped while evaluating resumes to another end ({difference})")
     return Verdict("ok", "a killed run resumes to the same bits")
 
 
@@ -216,7 +195,7 @@ def _steady(figures: Mapping[str, Any]) -> dict[str, Any]:
         "num_processes",
         "micro_batches",
         "gathered_batch",
-        "bytes_sent_per_step",
+        "sent_per_step",
         "settings",
     )
     return {name: value for name, value in figures.items() if not name.endswith(varying)}

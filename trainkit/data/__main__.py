@@ -16,7 +16,6 @@ import numpy as np
 from trainkit.data.images import BadImage, Framing, read_square
 from trainkit.data.leaks import MOST_SEARCHED, describe_leaks, find_groups
 from trainkit.data.loading import describe, reading_of
-from trainkit.data.options import parse_options
 from trainkit.data.roster import roster_of
 from trainkit.data.sources import find_source
 from trainkit.data.sources.label_kinds import has_several
@@ -24,6 +23,8 @@ from trainkit.data.sources.listing import Listing, Source
 from trainkit.data.sources.own_table import write_table
 from trainkit.errors import UserError, say, say_table
 from trainkit.launch.options import DataOptions, option
+from trainkit.run.options import parse_options
+from trainkit.run.outputs import claim_folder
 from trainkit.store.pictures import plot_contact_sheet
 
 SHOWN_CLASSES = 24
@@ -32,6 +33,7 @@ SHOWN_IMAGES = 4  # of a class, from each split
 
 @dataclass
 class Options(DataOptions):
+    omitted = ("seed", "cpu", "mixed_precision", "tf32", "workers", "max_device_gib", "max_bad_share")
     write_table: str | None = option(None, "a CSV file for each image's label, split and group; copies share a group")
 
 
@@ -93,6 +95,7 @@ def main(words: list[str]) -> None:
         images = [some_images(each, rows[each.labels[rows] == label], framing) for each, rows in splits.values()]
         sheet.append((names[label], images))
     folder = Path(options.output_dir or f"runs/data-{manifest.fingerprint[:8]}").expanduser()
+    claim_folder(folder, ["contact-sheet.png"], command="data")
     plot_contact_sheet(sheet, list(splits), SHOWN_IMAGES, folder / "contact-sheet.png")
     say(f"written to {folder / 'contact-sheet.png'}")
 

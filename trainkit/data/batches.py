@@ -19,8 +19,7 @@ from trainkit.data.bad_images import Faults
 from trainkit.data.sets import ImageSet
 from trainkit.data.torch_datasets import Collate, as_examples
 from trainkit.errors import UserError, end_workers, say, say_once
-from trainkit.launch.options import DataOptions, TrainOptions
-from trainkit.launch.parsing import was_typed
+from trainkit.launch.options import DataOptions, TrainOptions, was_typed
 from trainkit.seeds import generator
 
 
@@ -38,7 +37,6 @@ class Noise(IntEnum):
 
 
 NOISE_COLUMNS = len(Noise)
-ALTERNATING = Noise.ALTERNATING  # a released name
 UNUSED_WORKERS = "note: --workers is ignored for batches that are not read from image files as they are needed"
 Taken = TypeVar("Taken", covariant=True)
 

@@ -46,7 +46,6 @@ def load_data(
     pad: bool = False,
     stretch: bool = False,
     few_shot: bool = False,
-    found: Found | None = None,
     centring: Centring | None = None,
     several_labels: bool = False,
 ) -> ImageData:
@@ -56,13 +55,13 @@ def load_data(
     times `side` and training images are cropped at random, which needs the whole image, so they are read from disk.
     With `pad` they are fitted into the square on white, and with `stretch` they fill it. `labelled` demands two classes
     or more, and `training` an image to evaluate on. With `few_shot`, the evaluation splits may have their own classes.
-    `found` is a listing that the caller has made itself. `several_labels` accepts classes that are lists of labels.
+    `several_labels` accepts classes that are lists of labels.
     """
     purpose = "training" if training else "scoring"
     if few_shot:
         purpose = "few-shot"
     request = replace(request, reading=replace(request.reading, purpose=purpose))  # type: ignore[arg-type]
-    found = found or _find_once(accelerator, request)
+    found = _find_once(accelerator, request)
     with accelerator.local_main_process_first():
         source = found.source or find_source(request.data, request.dataset_dir, found.reading)
     if found.outline and not found.source:  # a resumed run's labels and split may not be today's
@@ -119,7 +118,7 @@ def load_data(
         revision=source.revision,
         held_out=source.val is None,
         unseen_classes=source.unseen_classes,
-        content=found.content,
+        fingerprint=found.content,
         trained=found.trained,
         manifest=found.manifest,
         doubts=source.doubts,

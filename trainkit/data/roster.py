@@ -57,8 +57,6 @@ class Roster:
         arrays = self.sizes, self.labels, self.checksums, self.trained
         return digest(self.classes, self.unseen_classes, [hashlib.sha256(each.data).hexdigest() for each in arrays])
 
-    content = fingerprint  # its released name
-
 
 def item_checksum(item: Item, piece: int = PIECE) -> int:
     """Of an image file's size and three pieces. 0 for a file that is gone, and negative for decoded pixels."""

@@ -113,15 +113,11 @@ class ImageData:
     revision: str
     held_out: bool = False  # whether `val` was cut from the training images
     unseen_classes: tuple[str, ...] = ()
-    content: str = ""  # the released name of `fingerprint`
+    fingerprint: str = ""
     # Of the items of `val`, those that the model being scored was trained on. None if that cannot be told.
     trained: np.ndarray | None = None
     manifest: Any = None  # the manifest, on the main process
     doubts: tuple[str, ...] = ()  # see Source
-
-    @property
-    def fingerprint(self) -> str:
-        return self.content
 
 
 def load_unlabelled(

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -16,8 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.errors import UserError, exit_on_error, say, say_once
-from trainkit.launch.environment import processes_asked_for
-from trainkit.launch.fsdp_config import adopt_fsdp_config, shard_count
+from trainkit.launch.environment import LAUNCHER, adopt_fsdp_config, shard_count
 from trainkit.launch.options import LaunchOptions, TrainOptions, compression_flag, flag
 
 # The others wait in a barrier while one process downloads and decodes; NCCL's ten minutes are too few for that.
@@ -49,9 +49,11 @@ def accelerator_settings(
     if processes == 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK"):  # a scheduler's, which would make torch look for a group
             os.environ.pop(name, None)
-    if processes == 1 and (asked_for := processes_asked_for()) > 1:
+    # With no GPU and no config, `accelerate launch` ignores its --num_processes.
+    asked_for = re.search(r"--num[-_]processes[ =](\d+)", " ".join(LAUNCHER.words)) if LAUNCHER else None
+    if processes == 1 and asked_for and int(asked_for[1]) > 1:
         say(
-            f"warning: accelerate launch was asked for {asked_for} processes, and started one: give it "
+            f"warning: accelerate launch was asked for {asked_for[1]} processes, and started one: give it "
             "--multi_gpu too, which starts connected processes on a CPU as well"
         )
     if processes > 1 and "MASTER_ADDR" not in os.environ:
@@ -59,7 +61,7 @@ def accelerator_settings(
 
     sys.excepthook = partial(exit_on_error, memory_advice=_memory_advice(options, processes, training, sharding))
     cpu = _runs_on_cpu(options, processes)
-    backend = None if options.dist_backend == "cgx" else options.dist_backend
+    backend = options.dist_backend if isinstance(options, TrainOptions) and options.dist_backend != "cgx" else None
     if cpu and backend == "nccl":
         say("note: nccl needs GPUs, so CPU processes use gloo")
     group = InitProcessGroupKwargs(timeout=TIMEOUT)

@@ -1,7 +1,25 @@
-"""The options that the scripts share."""
+"""The options that the scripts share, and the one merge that gives them their values."""
 
-from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
-from typing import Any, Literal
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, MISSING, dataclass, field, fields, replace
+from enum import IntEnum
+from typing import Any, ClassVar, Literal, TypeVar
+
+from trainkit.errors import UserError
+
+
+class Layer(IntEnum):
+    """Where an option's value comes from. A later layer wins, in whatever order they are merged."""
+
+    DEFAULT = 0
+    PRESET = 1  # the script's recipe, or a named --config
+    SMOKE = 2
+    DERIVED = 3  # a default that follows from other options or from a model: see `with_preset`
+    RUN = 4  # what the run stored
+    TYPED_BEFORE = 5  # the part of it that an earlier launch was given
+    FILE = 6  # a --config file
+    TYPED = 7
 
 
 def option(
@@ -40,15 +58,13 @@ class LaunchOptions:
     seed: int = option(42, "the seed from which everything random follows", low=0, high=2**63 - 1)
     cpu: bool = option(False, "use the CPU even beside a GPU", "--no-cuda", free=True)
     mixed_precision: Literal["no", "fp16", "bf16"] | None = option(None, "by default the launch config's")
-    dist_backend: Literal["nccl", "gloo", "cgx"] | None = option(
-        None, "by default nccl on GPUs and gloo on CPUs; cgx is the default one with --quantization-bits", free=True
-    )
     smoke: bool = option(False, "a tiny offline preset; other flags override it", free=True)
     _: KW_ONLY
     tf32: bool | None = option(None, "TF32 for a GPU's products; unset, only in convolutions", free=True)
 
-    _typed = frozenset[str]()  # no option: the names of those that the command line set
-    _settled = frozenset[str]()  # and of those that follow from them, which a preset leaves alone too
+    omitted: ClassVar[tuple[str, ...]] = ()  # the common options that a script has no use for, which get no flag
+    # The layer and the value of each option that was merged. It is no field, and is never changed in place.
+    _merged = dict[str, tuple[Layer, Any]]()  # noqa: RUF012
 
 
 @dataclass
@@ -97,6 +113,9 @@ class TrainOptions(DataOptions):
         "auto", "carry rounding errors into the next step; auto is on at 1 to 3 bits with nearest rounding"
     )
     _: KW_ONLY
+    dist_backend: Literal["nccl", "gloo", "cgx"] | None = option(
+        None, "by default nccl on GPUs and gloo on CPUs; cgx is the default one with --quantization-bits", free=True
+    )
     powersgd_rank: int = option(0, "send gradients as PowerSGD's factors of this rank; 0 is off", low=0, high=1024)
     ddp_bucket_cap_mb: float | None = option(
         None, "MiB of gradients that DDP sends at a time; by default 25. Less starts the sending sooner", above=0
@@ -127,8 +146,74 @@ def training_options(options: LaunchOptions) -> dict[str, Any]:
     return {spec.name: getattr(options, spec.name) for spec in fields(options) if not spec.metadata.get("free")}
 
 
-def defaults_of(options: LaunchOptions) -> dict[str, Any]:
+def defaults_of(options: LaunchOptions | type[LaunchOptions]) -> dict[str, Any]:
     return {
         spec.name: spec.default if spec.default_factory is MISSING else spec.default_factory()
         for spec in fields(options)
     }
+
+
+Options = TypeVar("Options", bound=LaunchOptions)
+
+
+def merge_options(options: Options, layers: Mapping[Layer, Mapping[str, Any]]) -> Options:
+    """`options` with the values of `layers`, except where a later layer has set one already."""
+    merged = dict(options._merged)
+    changes = {}
+    for layer, values in sorted(layers.items()):
+        if "epochs" in values and isinstance(options, TrainOptions):
+            values = {"max_steps": None, **values}  # or an earlier layer's step count would win over it
+        for name, value in values.items():
+            if layer >= layer_of(options, name):
+                changes[name] = value
+                merged[name] = layer, value
+    result = replace(options, **changes)
+    flags = {spec.name for spec in fields(options) if spec.init}
+    vars(result).update({name: value for name, value in vars(options).items() if name not in flags})
+    result._merged = merged
+    _check_bounds(result)
+    if isinstance(result, TrainOptions):
+        _check_quantization(result)
+    return result
+
+
+def with_preset(options: Options, preset: Mapping[str, Any]) -> Options:
+    """`options` with other defaults: `preset` replaces each value that was neither typed nor stored by the run."""
+    return merge_options(options, {Layer.DERIVED: preset})
+
+
+def layer_of(options: LaunchOptions, name: str) -> Layer:
+    return options._merged[name][0] if name in options._merged else Layer.DEFAULT
+
+
+def was_typed(options: LaunchOptions, name: str) -> bool:
+    """Whether a flag or a --config file set this option, in this launch or an earlier one of the run."""
+    return layer_of(options, name) >= Layer.TYPED_BEFORE
+
+
+def _check_bounds(options: LaunchOptions) -> None:
+    for spec in fields(options):
+        value = getattr(options, spec.name)
+        low, above, high = spec.metadata.get("bounds", (None, None, None))
+        for number in value if isinstance(value, list) else [value]:
+            if not isinstance(number, int | float):
+                continue
+            if isinstance(number, float) and not math.isfinite(number):
+                raise UserError(f"{flag(spec.name)} must be a finite number, not {number}")
+            if low is not None and number < low:
+                raise UserError(f"{flag(spec.name)} must be at least {low}, not {number}")
+            if above is not None and number <= above:
+                raise UserError(f"{flag(spec.name)} must be above {above}, not {number}")
+            if high is not None and number > high:
+                raise UserError(f"{flag(spec.name)} must be at most {high}, not {number}")
+
+
+def _check_quantization(options: TrainOptions) -> None:
+    if options.powersgd_rank and (options.quantization_bits != 32 or options.error_feedback == "off"):
+        raise UserError(
+            "--powersgd-rank takes the place of --quantization-bits, and always has error feedback: drop one"
+        )
+    if options.quantization_bucket_size % 8:
+        raise UserError(f"--quantization-bucket-size must be a multiple of 8, not {options.quantization_bucket_size}")
+    if (options.quantization_bits, options.quantization_rounding, options.error_feedback) == (1, "stochastic", "on"):
+        raise UserError("1 bit with stochastic rounding and --error-feedback on diverges: drop one of the three")

@@ -18,11 +18,13 @@ from torch.distributed.tensor import DTensor
 from torch.serialization import get_unsafe_globals_in_checkpoint
 from torch.utils._pytree import tree_leaves
 
-from trainkit.allreduce.hook import load_residuals, save_residuals
+from trainkit.compression.hook import load_residuals, save_residuals
 from trainkit.data.bad_images import Tally
 from trainkit.errors import UserError, blame, is_device_fault, one_line, say, say_once
-from trainkit.launch.fsdp_config import shard_count
+from trainkit.launch.environment import shard_count
 from trainkit.launch.job import find_ddp, on_main
+from trainkit.old_runs import complete_progress
+from trainkit.run.compression import compress_gradients
 from trainkit.run.metrics import check_weights, collect, flush_logs, start_logs
 from trainkit.run.sharding import gathered, splitting
 from trainkit.run.state import Clock, Progress, Run
@@ -170,7 +172,9 @@ def resume(run: Run, prepared: nn.Module, *others: nn.Module) -> None:
     """Load the newest whole checkpoint, if there is one, and start the logs. Waits for all processes.
 
     Call it once, with every prepared model, after all that a checkpoint should hold has been prepared or registered.
+    It calls `compress_gradients` on the first.
     """
+    compress_gradients(run, prepared)
     for net in (prepared, *others):
         _settle_gradient_buckets(net)
     if run.compression:  # that pass went through the hook
@@ -196,11 +200,11 @@ def count_checkpointed(run: Run) -> int:
 
 
 def _read_progress(run: Run, checkpoint: Path) -> Progress:
-    stored = read_json(checkpoint / "progress.json")
+    stored = complete_progress(read_json(checkpoint / "progress.json"), run.folder)
     progress = Progress(**stored["progress"])
-    before = stored.get("data_folder")
+    before = stored["data_folder"]
     earlier = Tally()
-    for part, faults in stored.get("bad_images", {}).items():
+    for part, faults in stored["bad_images"].items():
         for name, reason in faults.items():
             if before and name.startswith(before):  # so that an image is counted once, though its folder has moved
                 name = _data_folder(run) + name.removeprefix(before)

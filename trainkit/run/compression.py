@@ -2,30 +2,33 @@
 
 from torch import Tensor, nn
 
-from trainkit.allreduce.hook import Compression, quantised_allreduce
-from trainkit.allreduce.powersgd import low_rank_allreduce
-from trainkit.errors import UserError, say
+from trainkit.compression.hook import Compression, quantised_allreduce
+from trainkit.compression.powersgd import low_rank_allreduce
+from trainkit.errors import UserError, say, say_once
 from trainkit.launch.job import find_ddp
 from trainkit.launch.options import compression_flag
 from trainkit.run.state import Run
 
 
 def compress_gradients(run: Run, prepared: nn.Module) -> None:
-    """Apply `--quantization-bits` or `--powersgd-rank`. Call it after `prepare` and before `resume`."""
-    run.asked_to_compress = True
+    """Apply `--quantization-bits` or `--powersgd-rank`. `resume` does, unless it has been called before."""
+    if run.compression:
+        return
     options = run.options
     bits = options.quantization_bits
     ddp = find_ddp(prepared)
     if not compression_flag(options):
         if options.dist_backend == "cgx":
-            say("note: --dist-backend cgx compresses only with --quantization-bits 1 to 8; gradients are sent exactly")
+            say_once(
+                "note: --dist-backend cgx compresses only with --quantization-bits 1 to 8; gradients are sent exactly"
+            )
         return
     if ddp is None:
-        say(f"note: one process sends no gradients, so {compression_flag(options)} changes nothing")
+        say_once(f"note: one process sends no gradients, so {compression_flag(options)} changes nothing")
         return
     names: dict[Tensor, str] = {parameter: name for name, parameter in run.model.named_parameters()}
     if any(parameter not in names for parameter in ddp.parameters()):
-        raise UserError("tk.compress_gradients takes only the model that tk.start_run was given: drop the other call")
+        raise UserError("only the run's own model can have its gradients compressed: name it first in tk.resume")
 
     if options.powersgd_rank:
         if run.accelerator.scaler:

@@ -1,6 +1,5 @@
-"""The run folder: naming it, owning it, and what is written when the run ends."""
+"""The run folder: what is written when a run starts, when it has a best model, and when it ends."""
 
-import fcntl
 import json
 import os
 import shutil
@@ -11,7 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import distributions, version
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from accelerate import Accelerator
 from torch import nn
@@ -20,29 +19,29 @@ from trainkit.data.finding import has_identity
 from trainkit.data.roster import Roster, read_roster, save_roster
 from trainkit.data.sets import ImageData
 from trainkit.errors import UserError, blame, say
-from trainkit.launch.environment import launcher_pid
 from trainkit.launch.job import end_job, on_main, real_precision
 from trainkit.launch.options import LaunchOptions, TrainOptions, defaults_of
+from trainkit.old_runs import read_run_json
 from trainkit.run.accuracy import ANSWERS
-from trainkit.run.checkpoints import DRAFTS, drafting, list_checkpoints
+from trainkit.run.checkpoints import DRAFTS, drafting, list_checkpoints, step_of
+from trainkit.run.find import output_folder, script_digest, script_name
 from trainkit.run.loop import speed
 from trainkit.run.metrics import check_weights, headline, stream_rows
 from trainkit.run.micro_batches import keep_micro_batches, say_batch
-from trainkit.run.naming import output_folder, script_digest, script_name
-from trainkit.run.record import record_of, write_record
-from trainkit.run.sameness import LOCK, check_same_run, history_of, keep_script, point_to_similar_runs, warn_if_edited
+from trainkit.run.options import check_same_run, request_of
+from trainkit.run.outputs import claim_folder, release_folders
 from trainkit.run.sharding import gathered
 from trainkit.run.state import Run
 from trainkit.run.trackers import check_trackers
+from trainkit.run.training_record import record_of, write_record
 from trainkit.store.cache import is_writable
-from trainkit.store.files import FORMAT_VERSION, publish, read_json, remove_drafts, write_json
+from trainkit.store.files import FORMAT_VERSION, publish, read_json, replacing, set_aside, write_json
 from trainkit.store.pictures import plot_curves
 from trainkit.store.weights import class_name, config_of, model_fingerprint
 from trainkit.version import VERSION
 
 OUR_NAMES = ("metrics.jsonl", "results.json", "checkpoints", "model", "best", "finished", "pictures", "logs", DRAFTS)
 LIBRARIES = ("torch", "torchvision", "accelerate", "transformers", "datasets", "safetensors", "numpy", "pillow")
-LAUNCHER = launcher_pid()  # read at import: once it has died, nothing tells that there was one
 
 
 class RunFinished(SystemExit):
@@ -73,7 +72,7 @@ def start_run(
     """
     check_trackers(options.report_to)
     folder = output_folder(accelerator, options)
-    run = Run(accelerator, options, folder, model, total_steps, steps_per_epoch, launcher=LAUNCHER)
+    run = Run(accelerator, options, folder, model, total_steps, steps_per_epoch)
     run.record = record_of(data, flip)
     run.sources = dict(sources or {})
     is_wanted = options.init_from and "init_from" not in run.sources and not list_checkpoints(folder)
@@ -85,9 +84,10 @@ def start_run(
         run.bad_images = data.train.bad | data.val.bad
     keep_micro_batches(run)
     with blame(f"--output-dir {folder}", OSError):
-        finished = on_main(accelerator, _claim, run, manifest, asked or {})
+        finished = on_main(accelerator, _open_folder, run, manifest, asked or {})
     if finished:
         end_job(accelerator)
+        release_folders()
         raise RunFinished(folder)
     if not (folder / "run.json").exists():
         raise UserError(f"not every machine sees {folder}: put --output-dir on a file system that they share")
@@ -98,33 +98,26 @@ def start_run(
     return run
 
 
-def _claim(run: Run, manifest: Roster | None, asked: Mapping[str, Any]) -> bool:
-    """Lock the folder, check it against this launch and write run.json. True if there is nothing left to do."""
+def _open_folder(run: Run, manifest: Roster | None, asked: Mapping[str, Any]) -> bool:
+    """Claim the folder, check it against this launch and write run.json. True if there is nothing left to do."""
     folder = run.folder
     path = folder / "run.json"
-    folder.mkdir(parents=True, exist_ok=True)
-    run.lock = lock_folder(folder)
+    claim_folder(folder, () if path.exists() else OUR_NAMES)
     identity = run.record.data_identity
-    stored: dict[str, Any] = {}
-    if not path.exists():
-        if taken := [name for name in OUR_NAMES if (folder / name).exists()]:
-            raise UserError(f"{folder} is not one of our runs, yet holds {taken[0]}: choose another --output-dir")
-        point_to_similar_runs(run)
-    else:
-        stored = read_json(path)
-        if manifest and has_identity(str(stored.get("data_identity")), identity):
+    history = []
+    if path.exists():
+        stored = read_run_json(folder)
+        if manifest and has_identity(stored["data_identity"], identity):
             identity = stored["data_identity"]  # with whatever the script that began the run added to it
-        check_same_run(run, stored, identity)
-        warn_if_edited(run, stored)
+        check_same_run(run, stored, same_data=stored["data_identity"] == identity)
+        if stored["script_copy"] not in (None, _script_copy()):
+            say(
+                f"warning: {sys.argv[0]} has changed since it trained this run; its text then is "
+                f"{folder / stored['script_copy']}. To train the new code from the start, use a new --output-dir"
+            )
         shutil.rmtree(folder / DRAFTS, ignore_errors=True)
-        remove_drafts(folder)
-        if (folder / "results.json").exists():
-            done = read_json(folder / "results.json")["steps"]
-            if run.total_steps <= done:
-                say(f"{folder} is finished, after {done} steps. A greater --epochs or --max-steps extends it")
-                run.lock.close()
-                return True
-            _keep_finished(run, done)
+        if _is_finished(run):
+            return True
         if stored["total_steps"] != run.total_steps:
             say(
                 f"note: the run's length changes from {stored['total_steps']} to {run.total_steps} steps. The schedule "
@@ -133,22 +126,27 @@ def _claim(run: Run, manifest: Roster | None, asked: Mapping[str, Any]) -> bool:
             )
         if stored["precision"] != real_precision(run.accelerator):
             say(f"note: this run was last launched in {stored['precision']}")
+        if list_checkpoints(folder):
+            run.sources.pop("init_from", None)  # it has not been read again
+            run.sources |= stored["sources"]
+        history = stored["history"]
 
-    if list_checkpoints(folder):
-        run.sources.pop("init_from", None)  # it has not been read again
-        run.sources |= stored.get("sources", {})
+    if (copy := _script_copy()) and not (folder / copy).exists():
+        with replacing(folder / copy) as draft:
+            shutil.copyfile(sys.argv[0], draft)
     description = {
         "format_version": FORMAT_VERSION,
         "script": script_name(),
-        "script_copy": keep_script(folder),
+        "script_copy": copy,
         "options": asdict(run.options),
         "defaults": defaults_of(run.options),
+        "request": request_of(run.options),
         "asked": asked,
         "model_config": _plain_config(run.model),
         "data_identity": identity,
         "data_fingerprint": run.record.data_fingerprint,
         "sources": run.sources,
-        "history": history_of(run, stored),
+        "history": _extended_history(run, history),
         "total_steps": run.total_steps,
         "precision": real_precision(run.accelerator),
         "versions": {"accelerate-vision": VERSION} | {name: version(name) for name in LIBRARIES},
@@ -160,6 +158,27 @@ def _claim(run: Run, manifest: Roster | None, asked: Mapping[str, Any]) -> bool:
         save_roster(manifest, folder)
     _rehearse_ending(run)
     return False
+
+
+def _script_copy() -> str | None:
+    """Where in a run folder the script's present text belongs."""
+    return f"code/{script_name()}-{script_digest()}.py" if script_digest() else None
+
+
+def _extended_history(run: Run, history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """What a resume may change, and yet shapes the result. There is an entry for each step from which it differed."""
+    now = {
+        "total_steps": run.total_steps,
+        "data": run.record.data_fingerprint,
+        "code": script_digest(),
+        "precision": real_precision(run.accelerator),
+        "micro_batches": run.accelerator.num_processes * run.options.grad_accum,
+    }
+    step = max(map(step_of, list_checkpoints(run.folder)), default=0)
+    history = [entry for entry in history if entry["from_step"] < step]
+    if not history or history[-1] != history[-1] | now:
+        history.append({"from_step": step, **now})
+    return history
 
 
 def _plain_config(model: nn.Module) -> dict[str, Any]:
@@ -180,32 +199,32 @@ def _rehearse_ending(run: Run) -> None:
         shutil.rmtree(draft)
 
 
-def lock_folder(folder: Path) -> IO[str]:
-    """The system drops this lock when its owner dies, and forked loader workers do not inherit it."""
-    lock = (folder / LOCK).open("a")
-    try:
-        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError) as error:
-        raise UserError(f"another launch is writing to {folder}: stop it, or choose another --output-dir") from error
-    except OSError as error:
-        say(f"warning: {folder} cannot be locked ({error.strerror}), so a second launch into it would not be noticed")
-    return lock
-
-
-def _keep_finished(run: Run, steps: int) -> None:
-    """Copy the finished run's models and results aside, and only then mark it as unfinished."""
+def _is_finished(run: Run) -> bool:
+    """Of a run that is to be extended, the models and results are copied aside before it counts as unfinished."""
+    path = run.folder / "results.json"
+    if not path.exists():
+        return False
+    results = read_json(path)
+    if "steps" not in results or results.get("settings", {}).get("script", script_name()) != script_name():
+        say(f"note: {path} is another job's, and is kept in {set_aside(path)}")
+        return False
+    steps = results["steps"]
+    if run.total_steps <= steps:
+        say(f"{run.folder} is finished, after {steps} steps. A greater --epochs or --max-steps extends it")
+        return True
     if not list_checkpoints(run.folder):
         raise UserError(f"{run.folder} has no checkpoint to extend: start a new run with --init-from {run.folder}")
     target = run.folder / "finished" / f"step-{steps}"
     if not target.exists():
         with drafting(run, "finished") as draft:
-            shutil.copy2(run.folder / "results.json", draft)
+            shutil.copy2(path, draft)
             for name in ("model", "best"):
                 if (run.folder / name).exists():
                     shutil.copytree(run.folder / name, draft / name)
             publish(draft, target)
-    (run.folder / "results.json").unlink()
+    path.unlink()
     say(f"extending a finished run; its model and results are kept in {target}")
+    return False
 
 
 def _git_commit(here: Path) -> str | None:
@@ -272,8 +291,6 @@ def finish_run(run: Run, **figures: Any) -> None:
     if run.progress.gathers:
         results["gathered_batch"] = run.options.batch_size // run.options.grad_accum
     finish_job(run.accelerator, run.options, run.folder, results | run.bad_images.counts())
-    if run.lock:
-        run.lock.close()
 
 
 def finish_job(
@@ -296,5 +313,6 @@ def finish_job(
         write_json(folder / name, whole, keep=name == "results.json")
     say(f"results: {headline(results)}")
     say(f"written to {folder / name}")
+    release_folders()
     accelerator.wait_for_everyone()
     end_job(accelerator)

@@ -1,6 +1,8 @@
 """What happens between optimiser steps: seeding, timing, logging, saving and stopping."""
 
+import json
 import os
+import shlex
 import signal
 import sys
 import time
@@ -9,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from accelerate.utils import gather_object
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
@@ -16,17 +19,18 @@ from trainkit.data.bad_images import Tally, TooManyBad, too_many
 from trainkit.data.batches import Examples, InOrder, Share, Shares, loader_settings, note_unused_workers
 from trainkit.data.screening import screening
 from trainkit.data.torch_datasets import Collate, as_examples
-from trainkit.errors import UserError, say
+from trainkit.errors import UserError, blame, say, say_once
 from trainkit.launch.devices import seed_generators, to_device
+from trainkit.launch.environment import LAUNCHER, shard_count
 from trainkit.launch.job import end_job
-from trainkit.run.checkpoints import save_checkpoint
+from trainkit.run.checkpoints import check_nothing_else_is_sharded, count_checkpointed, save_checkpoint
 from trainkit.run.metrics import collect, headline, write_row
-from trainkit.run.micro_batches import MicroBatches, batch_norms, has_sync_batch_norm, micro_batch_numbers
-from trainkit.run.misuse import check_set_up, check_step_ended
+from trainkit.run.micro_batches import EVALUATION, MicroBatches, batch_norms, has_sync_batch_norm, micro_batch_numbers
+from trainkit.run.outputs import release_folders
 from trainkit.run.sharding import share_buffers
 from trainkit.run.state import Place, Run
-from trainkit.run.whole_batch import EVALUATION
 from trainkit.seeds import derive_seed
+from trainkit.store.weights import config_of, save_model
 
 POLL_SECONDS = 2.0  # `accelerate launch` kills a single process 5 s after passing on a signal, and several after 30 s
 WARM_UP_STEPS = 3  # left out of the speed: they allocate, tune and compile
@@ -38,7 +42,7 @@ def steps(run: Run) -> Iterator[int]:
     def note_signal(number: int, frame: object) -> None:
         run.stop_signal = run.stop_signal or number
 
-    check_set_up(run)
+    _check_set_up(run)
     accelerator = run.accelerator
     first = run.progress.next_step
     left = range(first, run.total_steps + 1)
@@ -54,7 +58,8 @@ def steps(run: Run) -> Iterator[int]:
             run.progress.grad_accum = run.options.grad_accum
             run.progress.step_closed = False
             yield step
-            check_step_ended(run)
+            if not run.progress.step_closed:
+                say_once("warning: a step did not reach tk.end_step(run), so nothing is logged, saved or stopped")
     finally:
         for kind, handler in handlers.items():
             signal.signal(kind, signal.SIG_DFL if handler is None else handler)
@@ -205,7 +210,7 @@ def _read_clock(run: Run) -> None:
 
 def _poll(run: Run) -> tuple[int, bool, int]:
     """Agree on the signal to stop for (0 for none), whether a save is overdue, and the steps until the next poll."""
-    if run.launcher is not None and os.getppid() != run.launcher:
+    if LAUNCHER and os.getppid() != LAUNCHER.pid:
         run.stop_signal = run.stop_signal or signal.SIGHUP
     overdue = time.monotonic() - run.clock.saved_at > 60 * run.options.save_minutes
     mine = [run.stop_signal, overdue, run.progress.seconds_per_step, len(run.new_faults)]
@@ -221,6 +226,34 @@ def _poll(run: Run) -> tuple[int, bool, int]:
 
 
 def _stop(run: Run, stop_signal: int) -> NoReturn:
-    say(f"saved and stopped at step {run.progress.step} of {run.total_steps}; the same command resumes {run.folder}")
+    words = [*(LAUNCHER.words if LAUNCHER else sys.orig_argv[:1]), sys.argv[0], "--output-dir", str(run.folder)]
+    command = shlex.join([*words, "--cpu"] if run.options.cpu else words)
+    say(f"saved and stopped at step {run.progress.step} of {run.total_steps}. To resume, run:\n  {command}")
+    release_folders()
     end_job(run.accelerator)
     sys.exit(128 + stop_signal if stop_signal else 0)
+
+
+def _check_set_up(run: Run) -> None:
+    """Stop an edited script that leaves out a call on which the promises rest."""
+    if shard_count() > 1:
+        _check_sharding(run)
+    if run.save_model is save_model:
+        with blame("the model's config cannot be saved as config.json", TypeError):
+            json.dumps(config_of(run.model))
+    if run.restored is None:
+        raise UserError("every launch would start at step 1: call tk.resume(run, net) before the loop")
+    if run.restored != count_checkpointed(run):
+        raise UserError(
+            "a resumed run would reset what was prepared or registered after tk.resume: call tk.resume last"
+        )
+
+
+def _check_sharding(run: Run) -> None:
+    if not isinstance(run.model, FSDPModule):
+        raise UserError("the launch config asks for FSDP, and the script does not call tk.shard on its model")
+    check_nothing_else_is_sharded(run)
+    live = {parameter for model in run.accelerator._models for parameter in model.parameters()}
+    groups = [group for optimizer in run.accelerator._optimizers for group in optimizer.param_groups]
+    if any(parameter not in live for group in groups for parameter in group["params"]):
+        raise UserError("an optimiser was built before tk.shard, so it would train nothing: build it after that call")

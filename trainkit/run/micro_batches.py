@@ -1,23 +1,32 @@
-"""Training depends on the number of micro-batches in a step, and not on how they are spread over processes."""
+"""Training depends on the number of micro-batches in a step, and not on how they are spread over processes.
 
-from collections.abc import Iterator
+For a loss that needs more than its micro-batch, there is noise by example, other processes' rows and a shared count.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
+import torch
+from accelerate import Accelerator
 from accelerate.utils import DynamoBackend
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from trainkit.errors import UserError, counted, say
-from trainkit.launch.devices import generator_states, seed_generators
+from trainkit.errors import UserError, counted, exit_on_error, say, say_once
+from trainkit.launch.devices import generator_states, seed_generators, to_device
 from trainkit.launch.job import compile_mode, on_main
-from trainkit.launch.parsing import was_typed
+from trainkit.launch.options import Layer, layer_of
+from trainkit.old_runs import complete_progress
 from trainkit.run.checkpoints import list_checkpoints
 from trainkit.run.state import Place, Run
-from trainkit.seeds import derive_seed
+from trainkit.seeds import derive_seed, generator
 from trainkit.store.files import read_json
 
 Element = TypeVar("Element")
+EVALUATION = "evaluation"  # as a Place's name
 
 
 def micro_batch_numbers(run: Run) -> list[int]:
@@ -26,11 +35,8 @@ def micro_batch_numbers(run: Run) -> list[int]:
     They are dealt out in turn, so that those which the processes hold at one time are the same part of the batch on any
     number of processes.
     """
-    rank = run.accelerator.process_index
-    count = run.options.grad_accum
-    if run.by_process:
-        return list(range(rank * count, (rank + 1) * count))
-    return list(range(rank, count * run.accelerator.num_processes, run.accelerator.num_processes))
+    processes = run.accelerator.num_processes
+    return list(range(run.accelerator.process_index, run.options.grad_accum * processes, processes))
 
 
 def batch_norms(run: Run) -> list[_BatchNorm]:
@@ -81,11 +87,8 @@ def _last_launch(run: Run) -> dict[str, Any] | None:
     """Its `processes`, with the fields of Progress. None for a new run, or one that has nothing left to train."""
     for checkpoint in list_checkpoints(run.folder):
         with suppress(UserError, KeyError):  # `resume` reports a damaged one
-            stored = read_json(checkpoint / "progress.json")
+            stored = complete_progress(read_json(checkpoint / "progress.json"), run.folder)
             last = stored["progress"] | {"processes": sum(name.startswith("random_") for name in stored["files"])}
-            if not last.get("grad_accum"):
-                last["grad_accum"] = read_json(run.folder / "run.json")["options"]["grad_accum"]
-                last["micro_batches_matter"] = True
             return last if last["step"] < run.total_steps else None
     return None
 
@@ -102,7 +105,7 @@ def keep_micro_batches(run: Run) -> None:
     wanted = last["grad_accum"] if gathers else count // accelerator.num_processes
     shares = wanted * accelerator.num_processes
     fits = options.batch_size % shares == 0 if gathers else shares == count
-    if fits and wanted > options.grad_accum == 1 and not was_typed(options, "grad_accum"):
+    if fits and wanted > options.grad_accum == 1 and layer_of(options, "grad_accum") < Layer.TYPED:
         kept = "gathered batch" if gathers else "micro-batches"
         say(f"note: this goes on with --grad-accum {wanted}, which keeps the run's {kept}")
         options.grad_accum = accelerator.gradient_accumulation_steps = wanted
@@ -136,3 +139,64 @@ def say_batch(run: Run) -> None:
     repeat = f"; --grad-accum {alone} repeats it on one device" if processes > 1 else ""
     who = counted(processes, "process", "processes")
     say(f"batch: {size} = {who} x {accumulation} x {size // processes // accumulation}{repeat}")
+
+
+def example_noise(run: Run, shape: Sequence[int], uniform: bool = False) -> Tensor:
+    """Normal noise, or uniform in [0, 1), on the device. It has a row for each example of the batch in hand.
+
+    A row depends on the seed, the example's place and the order of the calls, and not on the processes or the size of
+    the micro-batches. In training it also depends on the step. Every evaluation gets the same noise.
+    """
+    place = run.place
+    if place is None:
+        raise UserError("tk.example_noise belongs in a loop over micro-batches, or over tk.stoppable(run, loader)")
+    place.size = place.size or shape[0]
+    if shape[0] != place.size:
+        raise UserError(f"tk.example_noise gives a row to each of {place.size} examples, and was asked for {shape[0]}")
+    first = place.first + (run.accelerator.process_index * place.size if place.name == EVALUATION else 0)
+    place.draws += 1
+    draw = torch.rand if uniform else torch.randn
+    streams = (generator(run.options.seed, place.name, place.draws, first + row) for row in range(place.size))
+    noise = torch.stack([draw(tuple(shape[1:]), generator=stream) for stream in streams])
+    return to_device(noise, run.accelerator.device)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, accelerator: Accelerator) -> Tensor:
+        ctx.accelerator = accelerator
+        return accelerator.gather(rows.contiguous())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = ctx.accelerator.reduce(gradient.contiguous(), "sum")
+        return total.chunk(ctx.accelerator.num_processes)[ctx.accelerator.process_index], None
+
+
+def gather_with_gradients(run: Run, rows: Tensor) -> Tensor:
+    """The rows of all processes, in order. Unlike `accelerator.gather`, it sends each row's gradient back to its owner.
+
+    The loss may then be a mean over this process's rows, or over all. Waits for all processes.
+    """
+    options = run.options
+    if torch.is_grad_enabled():
+        run.progress.gathers = True
+        say_once(
+            f"{'note' if options.grad_accum == 1 else 'warning'}: the loss compares "
+            f"{options.batch_size // options.grad_accum} examples, or --batch-size over --grad-accum, on any number "
+            "of processes. Gradient accumulation makes it compare fewer, so keep --grad-accum to repeat this run"
+        )
+        advice = "use more processes or a smaller model, as --grad-accum would make the loss compare fewer examples"
+        sys.excepthook = partial(exit_on_error, memory_advice=advice)
+    return rows if run.accelerator.num_processes == 1 else _Gather.apply(rows, run.accelerator)
+
+
+def mean_count(run: Run, counts: Sequence[Tensor]) -> Tensor:
+    """What each micro-batch's summed loss is to be divided by, for a mean over the whole batch's pixels or tokens.
+
+    `counts` are those of this process's micro-batches. Waits for all processes, and not for the device.
+    """
+    total = sum(counts, torch.zeros((), dtype=torch.long, device=run.accelerator.device))
+    micro_batches = run.accelerator.num_processes * run.options.grad_accum
+    total = run.accelerator.reduce(total, "sum")
+    return torch.where(total > 0, total, 1) / micro_batches

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
 from trainkit.errors import UserError, blame, say
-from trainkit.launch.fsdp_config import shard_count
+from trainkit.launch.environment import shard_count
 
 ADAM_BYTES = 16  # for a parameter: its weight, its gradient and two moments
 

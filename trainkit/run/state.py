@@ -4,15 +4,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from trainkit.allreduce.hook import Compression
+from trainkit.compression.hook import Compression
 from trainkit.data.bad_images import Tally
 from trainkit.launch.options import TrainOptions
-from trainkit.run.record import TrainingRecord
+from trainkit.run.training_record import TrainingRecord
 from trainkit.store.weights import save_model
 
 
@@ -26,7 +26,7 @@ class Progress:
     scores: dict[str, Any] = field(default_factory=dict)  # the latest evaluation
     scored_step: int = 0
     seconds_per_step: float = 0.0  # in the steady state
-    grad_accum: int = 0  # of the launch that trained the last step; 0 in an earlier release's checkpoint
+    grad_accum: int = 0  # of the launch that trained the last step
     micro_batches_matter: bool = False  # whether batch norm or random numbers have acted in one
     gathers: bool = False  # whether the loss or a layer sees the examples of all processes together
 
@@ -74,18 +74,14 @@ class Run:
     row: dict[str, Any] = field(default_factory=dict)  # this step's line of metrics.jsonl
     compression: Compression | None = None
     stop_signal: int = 0
-    launcher: int | None = None  # its process id
-    lock: IO[str] | None = None  # held for as long as it is open
     model_to_save: nn.Module | None = None  # what goes into model/ and best/, if not `model`
     state: dict[str, Any] = field(default_factory=dict)  # a script's own tensors and plain values; checkpoints keep it
     new_faults: dict[str, str] = field(default_factory=dict)  # bad images that only this process knows of yet
     faults: dict[str, str] = field(default_factory=dict)  # the bad training images of this launch
     examples: int = 0  # in the training split
-    asked_to_compress: bool = False
     restored: int | None = None  # how many objects `resume` found to restore; None until it is called
     record: TrainingRecord = field(default_factory=TrainingRecord)
     sources: dict[str, str] = field(default_factory=dict)  # the fingerprints of the models that it starts from or uses
     bad_images: Tally = field(default_factory=Tally)  # of all its launches
     tracked_until: int = 0  # the last step that an earlier launch sent to the trackers
     place: Place | None = None
-    by_process: bool = False  # whether a process takes a run of micro-batches, as copies of released scripts assume

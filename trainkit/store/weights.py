@@ -1,7 +1,12 @@
-"""Model folders: `model.safetensors` beside the `config.json` that rebuilds the network."""
+"""Weights: our model folders, and others' files from a path or the Hugging Face hub, which are never able to run code.
+
+A model folder has `model.safetensors` beside the `config.json` that rebuilds the network.
+"""
 
 import hashlib
+import pickle
 import re
+import zipfile
 from dataclasses import asdict, is_dataclass
 from itertools import chain
 from pathlib import Path
@@ -9,12 +14,13 @@ from typing import Any, TypeVar, get_type_hints
 
 import safetensors.torch
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from trainkit.errors import UserError, blame, say
+from trainkit.errors import UserError, blame, one_line, say
 from trainkit.store.files import FORMAT_VERSION, digest, read_json, with_tuples, write_json
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -72,7 +78,8 @@ def model_folder(path: str | Path) -> Path:
         if (folder / "config.json").is_file():
             return folder
     if (path / "run.json").is_file():
-        raise UserError(f"the run {path} has not finished: finish it, or give {path / 'best'}")
+        best = f", or give {path / 'best'}" if (path / "best").exists() else ""
+        raise UserError(f"the run {path} has not finished: finish it{best}")
     raise UserError(f"{path} holds no model: give a run folder, or its model or best folder")
 
 
@@ -122,3 +129,36 @@ def copy_weights(source: nn.Module, model: nn.Module, fresh: tuple[str, ...] = (
 def is_hub_name(name: str, parts: int) -> bool:
     """Whether `name` has the form owner/repository (2 parts) or owner/repository/file (3), and is no local path."""
     return bool(re.fullmatch("/".join([r"\w[\w.-]*"] * parts), name)) and not Path(name.split("/")[0]).exists()
+
+
+def hub_file(repository: str, *names: str) -> Path:
+    """The first of `names` that the repository has, downloaded into the hub's cache."""
+    for name in names:
+        try:
+            return Path(hf_hub_download(repository, name))
+        except Exception as error:  # the hub's client raises those of whichever HTTP library it uses
+            failure = error
+    raise UserError(
+        f"{repository} is no local path, and its {names[0]} could not be fetched from the hub "
+        f"({one_line(failure)[:160]}): check the name, or download it and give its path"
+    ) from failure
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    """A safetensors file or a dict from `torch.save`, on the CPU, without DDP's or the compiler's name prefixes."""
+    try:
+        if path.suffix == ".safetensors":
+            content = safetensors.torch.load_file(path)
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{path} is not a file of plain tensors, and loading it could run code: refused") from error
+    except Exception as error:  # a file of another kind can fail anywhere in the reader
+        raise UserError(f"{path} is not a whole PyTorch checkpoint ({one_line(error)[:160]})") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds a {type(content).__name__}, not a checkpoint")
+    return without_prefixes(content)
+
+
+def without_prefixes(state: dict[str, Any]) -> dict[str, Any]:
+    return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): value for name, value in state.items()}

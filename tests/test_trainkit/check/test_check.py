@@ -8,7 +8,7 @@ import pytest
 from launching import ROOT, edited
 
 from trainkit.check.__main__ import main
-from trainkit.check.promises import Trial, exact_metrics, same_training
+from trainkit.check.promises import Trial, exact_metrics, exact_resume, same_training
 
 EMA = [
     ("    tk.resume(run, net)\n", "    tk.resume(run, net)\n    ema = torch.optim.swa_utils.AveragedModel(model)\n"),
@@ -41,29 +41,32 @@ def test_the_command_passes_the_template_and_leaves_nothing_behind(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_unregistered_ema_fails_resume(check, format_1, tmp_path):
-    outcomes, output = check(edited(format_1 / "scripts" / "train_cifar.py", tmp_path / "ema.py", *EMA))
-    assert outcomes[2] == "FAILED" and "resumes to another end" in output and "register" in output
+def test_an_unregistered_ema_fails_resume(check, tmp_path):
+    outcomes, output = check(edited("train_cifar.py", tmp_path / "ema.py", *EMA))
+    assert outcomes[2] == "FAILED" and "resumes to another end" in output
 
 
 @pytest.mark.parametrize("gather", ["tuple", "accelerator.gather"], ids=["not at all", "with the repeats"])
 def test_metrics_that_are_not_gathered_fail(check, tmp_path, gather):
     script = edited("train_cifar.py", tmp_path / "mine.py", ("accelerator.gather_for_metrics", gather))
     outcomes, output = check(script)
-    assert outcomes == ["FAILED", "ok", "ok"] and "gather_for_metrics" in output
+    assert outcomes == ["FAILED", "ok", "ok"] and "score differently" in output
 
 
 LOSS = "F.cross_entropy(net(images), batch.labels)"
 CONTRAST = "(lambda z: (z @ {}.T).logsumexp(1).mean())(net(images))"
 ALL_GATHER = "__import__('torch.distributed.nn').distributed.nn.all_gather"
+OWN_GENERATOR = "images + 50 * torch.randn(images.shape, generator=tk.generator(step, accelerator.process_index))"
+# Each loss, and what the checker measures of it.
 FAULTS = {
-    "a gather carries none": CONTRAST.format("accelerator.gather(z)"),
-    "divided by a local count": "F.cross_entropy(net(images), batch.labels, ignore_index=3)",
-    "seeded by the rank": LOSS.replace(
-        "images", "images + 50 * torch.randn(images.shape, generator=tk.generator(step, accelerator.process_index))"
+    "a gather without gradients": (CONTRAST.format("accelerator.gather(z)"), "first in the gradients of step 1"),
+    "a local count": ("F.cross_entropy(net(images), batch.labels, ignore_index=3)", "first in the gradients of step 1"),
+    "a generator for each rank": (LOSS.replace("images", OWN_GENERATOR), "first in the model's inputs of step 1"),
+    "the unwrapped model": (
+        LOSS.replace("net(", "model("),
+        "at step 1 the processes update their weights with different",
     ),
-    "through the unwrapped model": LOSS.replace("net(", "model("),
-    "make it a mean, not a sum": LOSS.replace("labels)", "labels, reduction='sum')"),
+    "a sum": (LOSS.replace("labels)", "labels, reduction='sum')"), "first in the losses of step 1"),
 }
 BATCH_NORM = ("nn.GroupNorm(1, width), nn.GELU()", "nn.BatchNorm2d(width), nn.GELU(), nn.Dropout(0.1)")
 
@@ -73,11 +76,11 @@ def second_promise(tmp_path, *changes, flags=()):
     return same_training(Trial(script, ["--smoke", "--max-steps", 3, *flags], tmp_path))
 
 
-@pytest.mark.parametrize("layers", [[], [BATCH_NORM]], ids=["plain", "batch norm"])
-@pytest.mark.parametrize("cause", FAULTS)
-def test_each_way_to_break_the_same_training_gets_its_own_cause(tmp_path, cause, layers):
-    verdict = second_promise(tmp_path, (LOSS, FAULTS[cause]), *layers)
-    assert verdict.outcome == "FAILED" and [each for each in FAULTS if each in verdict.reason] == [cause], verdict
+@pytest.mark.parametrize("fault", FAULTS)
+def test_batch_norm_hides_no_way_to_break_the_same_training(tmp_path, fault):
+    loss, measured = FAULTS[fault]
+    verdict = second_promise(tmp_path, (LOSS, loss), BATCH_NORM)
+    assert verdict.outcome == "FAILED" and measured in verdict.reason, verdict
 
 
 @pytest.mark.parametrize(
@@ -102,29 +105,28 @@ def test_quantised_gradients_do_not_stop_the_check(tmp_path):
     assert verdict.outcome == "ok" and "gradients were sent exactly" in verdict.reason
 
 
-def test_noise_for_a_whole_evaluation_batch_is_named(tmp_path):
+def test_noise_for_a_whole_evaluation_batch_fails(tmp_path):
     change = ("net(batch.images).argmax", "net(batch.images + 99 * torch.randn(batch.images.shape)).argmax")
     verdict = exact_metrics(
         Trial(edited("template.py", tmp_path / "mine.py", change), ["--smoke", "--max-steps", 30], tmp_path)
     )
-    assert verdict.outcome == "FAILED" and "tk.example_noise" in verdict.reason
+    assert verdict.outcome == "FAILED" and "score differently" in verdict.reason
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (("    tk.resume(run, net)", "    pass"), "tk.resume"),
         (("        tk.end_step(run, lr=lr)", "        pass"), "tk.end_step"),
         (
-            ("        if tk.evaluation_due", "        model.head.bias.data *= 0.9\n        if tk.evaluation_due"),
+            ("        if batches :=", "        model.head.bias.data *= 0.9\n        if batches :="),
             "while evaluating",
         ),
         (("net(images), batch", "net(images + __import__('time').time() % 1), batch"), "even before the resume"),
     ],
 )
-def test_each_way_to_break_resume_gets_its_own_cause(check, tmp_path, change, cause):
-    outcomes, output = check(edited("template.py", tmp_path / "mine.py", change))
-    assert outcomes[2] == "FAILED" and cause in output.splitlines()[2]
+def test_each_way_to_break_resume_is_reported(tmp_path, change, cause):
+    verdict = exact_resume(Trial(edited("template.py", tmp_path / "mine.py", change), ["--smoke"], tmp_path), 1)
+    assert verdict.outcome == "FAILED" and cause in verdict.reason
 
 
 def test_a_script_that_cannot_run_gets_one_line(check):

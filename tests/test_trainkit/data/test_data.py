@@ -8,10 +8,11 @@ import torch
 from layouts import labelled, read, tree, warnings
 from PIL import Image
 
-from trainkit import DataOptions, UserError, channel_statistics, load_images
+from trainkit import DataOptions, UserError, load_splits
 from trainkit.data.batches import global_batch
 from trainkit.data.images import Encoded, Framing, can_read_heic, open_image, read_square
 from trainkit.data.sources import find_source
+from trainkit.tasks.classification import channel_statistics
 
 COLOUR = (200, 100, 50)
 
@@ -103,7 +104,7 @@ def test_an_empty_class_is_named(tmp_path):
 
 def test_the_held_out_split_is_stratified_and_the_same_for_every_seed(accelerator, tmp_path, capsys):
     folder = make(tmp_path, *(f"{name}/{i}.png" for name, n in dict(a=50, b=20, c=3, d=1).items() for i in range(n)))
-    one, other = (load_images(accelerator, DataOptions(data=folder, seed=seed), 4) for seed in (1, 2))
+    one, other = (load_splits(accelerator, DataOptions(data=folder, seed=seed), 4) for seed in (1, 2))
     assert one.val.labels.bincount(minlength=4).tolist() == [5, 2, 1, 0]
     assert sorted([*one.train.rows, *one.val.rows]) == list(range(74))
     assert torch.equal(one.val.pixels, other.val.pixels)
@@ -112,16 +113,16 @@ def test_the_held_out_split_is_stratified_and_the_same_for_every_seed(accelerato
 
 def test_the_decoded_cache_is_used_until_a_file_changes(accelerator, tmp_path, monkeypatch):
     options = DataOptions(data=make(tmp_path, "train/a/1.png", "val/a/1.png", shade=10))
-    load_images(accelerator, options, 4)
+    load_splits(accelerator, options, 4)
     with monkeypatch.context() as patch:
         patch.setattr("trainkit.data.loading.read_square", None)
-        assert load_images(accelerator, options, 4).train.pixels.unique().tolist() == [10]
+        assert load_splits(accelerator, options, 4).train.pixels.unique().tolist() == [10]
     make(tmp_path, "train/a/1.png", shade=20)
-    assert load_images(accelerator, options, 4).train.pixels.unique().tolist() == [20]
+    assert load_splits(accelerator, options, 4).train.pixels.unique().tolist() == [20]
 
 
 def test_channel_statistics_are_those_of_the_pixels(accelerator):
-    images = load_images(accelerator, DataOptions(data="digits"), 8).train
+    images = load_splits(accelerator, DataOptions(data="digits"), 8).train
     pixels = images.pixels.numpy() / 255
     np.testing.assert_allclose(channel_statistics(images), (pixels.mean((0, 1, 2)), pixels.std((0, 1, 2))), atol=1e-4)
 
@@ -158,6 +159,6 @@ def test_dark_16_bit_images_get_a_warning_and_a_flag(accelerator, tmp_path, caps
     for index in range(4):
         Image.fromarray(np.full((4, 4), 2730, np.uint16)).save(tmp_path / f"{index}.tif")
     for white, shade in [(None, 11), (4095, 170)]:
-        data = load_images(accelerator, DataOptions(data=str(tmp_path), white_level=white), 4)
+        data = load_splits(accelerator, DataOptions(data=str(tmp_path), white_level=white), 4)
         assert data.train.pixels.unique().tolist() == [shade]
         assert ("--white-level 4095" in capsys.readouterr().out) == (white is None)

@@ -24,7 +24,7 @@ from layouts import add_to_tar, dataset, labelled, put, read, tree, warnings
 from PIL import Image
 from torchvision.datasets import CIFAR10, FashionMNIST, Omniglot
 
-from trainkit import DataOptions, UserError, load_images, parse_options
+from trainkit import DataOptions, UserError, load_splits, parse_options
 from trainkit.data.sources import find_source
 from trainkit.data.sources.listing import Reading
 from trainkit.data.sources.tables import read_hub
@@ -71,7 +71,7 @@ def test_cifar_is_downloaded_and_then_found_by_its_contents(site, tmp_path, monk
     monkeypatch.setitem(CIFAR10.meta, "md5", md5(files["batches.meta"]))
 
     root = tmp_path / "cifar100"  # a misleading name
-    data = load_images(accelerator, parse_options(DataOptions, {}, argv=["--dataset-dir", str(root)]), 32)
+    data = load_splits(accelerator, parse_options(DataOptions, {}, argv=["--dataset-dir", str(root)]), 32)
     assert (data.classes, data.val.labels.tolist()) == (("cat", "dog"), [1, 0])
     assert (data.train.pixels.numpy() == PIXELS[:4]).all()
 
@@ -132,7 +132,7 @@ def test_parquet_shards_load_with_their_class_names(accelerator, tmp_path):
     for name, rows in {"train-0-of-2": [0, 1], "train-1-of-2": [2, 3], "Test-0-of-1": [4, 5]}.items():
         with (folder / f"{name}.parquet").open("wb") as file:
             table(PIXELS[rows], [1, 0]).to_parquet(file)
-    data = load_images(accelerator, DataOptions(data=str(folder.parent)), 32)
+    data = load_splits(accelerator, DataOptions(data=str(folder.parent)), 32)
     assert (data.classes, data.train.labels.tolist()) == (("zebra", "ant"), [1, 0, 1, 0])
     assert (data.train.pixels.numpy() == PIXELS[:4]).all() and (data.val.pixels.numpy() == PIXELS[4:]).all()
 
@@ -141,7 +141,7 @@ def test_plain_parquet_with_bytes_and_text_labels_loads_and_a_bad_row_is_named(a
     pq.write_table(pa.table({"image": [png(PIXELS[0]), b"junk"], "label": ["dog", "cat"]}), tmp_path / "all.parquet")
     source = find_source(str(tmp_path))
     assert (source.classes, source.train.labels.tolist()) == (("cat", "dog"), [1, 0])
-    assert len(load_images(accelerator, DataOptions(data=str(tmp_path)), 32, training=False).train) == 1
+    assert len(load_splits(accelerator, DataOptions(data=str(tmp_path)), 32, training=False).train) == 1
     assert "row 1 of the train split" in capsys.readouterr().out
 
 

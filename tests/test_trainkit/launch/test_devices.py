@@ -15,7 +15,7 @@ from models.imagegpt import ImageGPT, ImageGPTConfig
 from models.muon import Muon
 from models.quantiser import SCALES, Quantiser, VQVAEConfig
 from models.var import VAR, VARConfig
-from trainkit.allreduce import hook
+from trainkit.compression import hook
 from trainkit.launch import devices
 from trainkit.run.checkpoints import _lay_out_as_parameters
 

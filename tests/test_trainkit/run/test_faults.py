@@ -14,13 +14,10 @@ import pytest
 import torch
 from launching import (
     DIE,
-    ROOT,
     Job,
     after_step,
     assert_same_weights,
-    command,
     contents,
-    free_port,
     launch,
     metrics,
     refusal,
@@ -32,6 +29,7 @@ from PIL import Image
 
 import trainkit as tk
 from trainkit.data.sources import find_source
+from trainkit.launch.environment import Launcher
 from trainkit.run.metrics import start_logs, stream_rows
 from trainkit.store.pictures import plot_curves
 
@@ -226,7 +224,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(accelerator, tmp_path, mo
     dataset(shades, random.Random(0)).to_parquet(tmp_path / "set" / "train.parquet")
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache := tmp_path / "cache"))
     options = tk.DataOptions(data=str(tmp_path / "set"))
-    pixels = tk.load_images(accelerator, options, 4).train.pixels
+    pixels = tk.load_splits(accelerator, options, 4).train.pixels
     files = [*cache.rglob("*.npy"), *cache.rglob("*.arrow")]
     assert len(files) == 3
     for file in files:
@@ -234,7 +232,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(accelerator, tmp_path, mo
     if damage == "unwritable":  # a file in the folder's place stops root too
         shutil.rmtree(cache)
         cache.touch()
-    assert torch.equal(tk.load_images(accelerator, options, 4).train.pixels, pixels)
+    assert torch.equal(tk.load_splits(accelerator, options, 4).train.pixels, pixels)
     assert labelled(find_source(options.data)) == [shades]
 
 
@@ -261,16 +259,15 @@ def test_odd_machines_and_folders_do_not_stop_a_run(data, tmp_path):
     put(run / "pictures", "in the way")
     assert "pictures should be a folder" in refusal(*words)
     (run / "pictures").unlink()
-    assert "line 2 of" in launch(*words)
+    assert "line 2 of" in launch(*words, plots=True)
     assert [row["step"] for row in metrics(run)] == [1, *range(4, 11)]
     assert results(run / "model", "config.json")["classes"][-1] == "caf\\xe9"
 
 
-def test_a_launcher_that_starts_fewer_processes_than_asked_is_noticed(tmp_path):
-    words = ["--num_processes", 2, ROOT / "scripts" / "template.py", "--smoke", "--max-steps", 1]
-    assert "--multi_gpu" in command("accelerate", "launch", *words, cwd=tmp_path)
-    port = ["--main_process_port", free_port()]
-    assert "2 processes over gloo" in command("accelerate", "launch", "--multi_gpu", *port, *words, cwd=tmp_path)
+def test_a_launcher_that_starts_fewer_processes_than_asked_is_noticed(monkeypatch, capsys):
+    monkeypatch.setattr("trainkit.launch.job.LAUNCHER", Launcher(1, ["accelerate", "launch", "--num_processes", "2"]))
+    tk.accelerator_settings(tk.LaunchOptions())
+    assert "--multi_gpu" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("script", "more"), [("sample_var.py", ["--save", "png", "npz"]), ("sample_imagegpt.py", [])])
@@ -323,7 +320,7 @@ def test_a_long_log_is_cut_and_plotted_in_bounded_memory(tmp_path):
         return used
 
     peak(10)  # matplotlib's own first use
-    assert peak(60_000) < 1.5 * peak(8_000)
+    assert peak(30_000) < 1.3 * peak(8_000)
 
 
 def test_a_large_folder_is_measured_once_until_it_changes(data, monkeypatch):

@@ -20,7 +20,6 @@ LOOP = """
         except tk.RunFinished as finished:
             print("passed over", finished.folder)
         assert signal.getsignal(signal.SIGINT) is handler
-    assert "trainkit.released" not in sys.modules
 """
 
 
@@ -42,7 +41,7 @@ def test_a_wrapped_loader_still_leaves_bad_images_out(digit_folders, tmp_path):
     for split in ("train", "val"):
         shutil.copytree(digit_folders, tmp_path / "data" / split)
     (tmp_path / "data" / "val" / "0" / "0.png").write_text("cut")
-    wrapped = ("tk.stoppable(run, val_loader)", "tk.stoppable(run, __import__('tqdm').tqdm(val_loader))")
+    wrapped = ("(run, val_loader)", "(run, __import__('tqdm').tqdm(val_loader))")
     flags = ["--smoke", "--max-steps", 1, "--data", tmp_path / "data", "--max-device-gib", 0, "--workers", 0]
     launch(edited("template.py", tmp_path / "mine.py", wrapped), *flags, "--output-dir", tmp_path / "run")
     assert (results(tmp_path / "run")["examples"], results(tmp_path / "run")["bad_images"]) == (299, 1)

@@ -2,11 +2,10 @@
 
 import random
 import shutil
-import signal
 
 import pytest
 import torch
-from launching import Job, after_step, launch, results
+from launching import launch, results
 from layouts import dataset
 from PIL import Image
 from torch import nn
@@ -112,18 +111,6 @@ def test_a_run_resumes_with_its_data_moved_and_its_source_gone(data, tmp_path, w
     launch(script, *flags, "--data", data, "--stop-after", 1, cwd=tmp_path)
     shutil.rmtree(tmp_path / "source")
     assert "resuming from step 1" in launch(script, *flags, "--data", data.rename(tmp_path / "moved"), cwd=tmp_path)
-
-
-def test_a_neighbour_is_advised_only_once_it_has_stopped(data, digit_folders, tmp_path):
-    pause = after_step(2, "print('waiting', flush=True); signal.pause()")
-    first = Job(*TEMPLATE, "--data", data, "--save-every", 1, "--output-dir", tmp_path / "a", prelude=pause)
-    try:
-        first.wait_for("waiting")
-        assert "unfinished run" not in launch(*TEMPLATE, "--data", digit_folders, "--output-dir", tmp_path / "b")
-    finally:
-        first.send(signal.SIGKILL)
-    first.wait()
-    assert f"unfinished run {tmp_path / 'a'}" in launch(*TEMPLATE, "--data", digit_folders, "--log-dir", tmp_path / "c")
 
 
 @pytest.fixture(scope="module")

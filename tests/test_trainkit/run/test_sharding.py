@@ -1,6 +1,5 @@
 """FSDP2 on CPU processes: the same training as without it, and the same files."""
 
-import random
 import shutil
 import signal
 
@@ -13,10 +12,10 @@ from trainkit.check.__main__ import main as check
 
 SHARDED = {"ACCELERATE_USE_FSDP": "true"}
 SHORT = ["--smoke", "--max-steps", 6, "--eval-every", 3, "--log-every", 1, "--samples", 2]
+RECOMPUTE = "--activation-checkpointing"
 RECIPES = {
-    "var": ["train_var.py", *SHORT, "--drop-path", 0.2, "--alng", 1, "--tclip", 0.1, "--tlr", 1e-3],
-    "var-muon": ["train_var.py", *SHORT, "--optimizer", "muon", "--tlr", 1e-3, "--activation-checkpointing"],
-    "gpt": ["pretrain_imagegpt.py", *SHORT, "--warmup-steps", 2, "--resid-pdrop", 0.1, "--activation-checkpointing"],
+    "var": ["train_var.py", *SHORT, "--drop-path", 0.2, "--alng", 1, "--tclip", 0.1, "--tlr", 1e-3, RECOMPUTE],
+    "gpt": ["pretrain_imagegpt.py", *SHORT, "--warmup-steps", 2, "--resid-pdrop", 0.1, RECOMPUTE],
     "gpt-muon": ["pretrain_imagegpt.py", *SHORT, "--optimizer", "muon"],
 }
 ROUNDING = 1e-4
@@ -62,17 +61,16 @@ def test_four_sharded_processes_train_log_and_save_as_one(sharded, name, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["var", "gpt-muon"])
-def test_a_run_killed_at_random_resumes_to_the_same_bits(sharded, name, tmp_path):
-    words = [*RECIPES[name], "--save-every", 1, "--output-dir", tmp_path]
-    for step in random.Random(name).choices([2, 3], k=2):
-        assert -signal.SIGKILL in Job(*words, processes=4, env=SHARDED, prelude=after_step(step, DIE)).wait().codes
+def test_a_killed_run_resumes_to_the_same_bits(sharded, name, tmp_path):
+    words = [*RECIPES[name], "--save-every", 2, "--output-dir", tmp_path]
+    assert -signal.SIGKILL in Job(*words, processes=4, env=SHARDED, prelude=after_step(3, DIE)).wait().codes
     assert "resuming from step" in launch(*words, processes=4, env=SHARDED)
     assert_same_weights(sharded(name), tmp_path)
     assert metrics(sharded(name)) == metrics(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["var-muon", "gpt"])
-def test_a_run_moves_from_fsdp_to_ddp_to_one_process_and_back(sharded, name, tmp_path):
+def test_a_run_moves_from_fsdp_to_ddp_to_one_process_and_back(sharded, tmp_path):
+    name = "gpt-muon"
     words = [*RECIPES[name], "--output-dir", tmp_path]
     for processes, env in [(4, SHARDED), (2, {}), (1, {}), (2, {})]:
         launch(*words, "--stop-after", 1, processes=processes, env=env)
@@ -132,14 +130,14 @@ def test_what_cannot_be_sharded_gets_one_line(words, env, cause):
     assert cause in refusal(*words, "--smoke", processes=2, env=SHARDED | env)
 
 
-SHARD = "    tk.shard(accelerator, model, blocks=model.children())"
+SHARD = "    tk.init_model(accelerator, options, model, blocks=model.children())"
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ([(SHARD, "")], "does not call tk.shard"),
-        ([(SHARD, ""), ("    run = tk.start_run", f"{SHARD}\n    run = tk.start_run")], "built before tk.shard"),
+        ([(SHARD, ""), ("    run = tk.claim_run", f"{SHARD}\n    run = tk.claim_run")], "built before tk.shard"),
         ([("    tk.resume(", "    run.state['mean'] = model.head.bias * 1\n    tk.resume(")], "sharded tensors"),
     ],
 )

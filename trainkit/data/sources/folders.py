@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,11 @@ from trainkit.data.sources.label_tables import by_tables, is_named_for_labels, l
 from trainkit.data.sources.labelling import FOLDERS, Labelled, by_folders, unlabelled
 from trainkit.data.sources.listing import EVALUATION_SPLITS, NONE, Listing, Reading, Source, normal, some
 from trainkit.data.sources.own_table import is_own_table, read_own_table
-from trainkit.data.sources.scan import Files, Stretch, Tree, count, is_image, measure, sort_out, walk
+from trainkit.data.sources.scan import Files, Tree, count, is_image, measure, walk
 from trainkit.data.sources.splits import Split, below, find_splits, names_a_folder
 from trainkit.errors import UserError
 from trainkit.store.files import digest
 
-LOOSE = ""  # a released name
 GET_HEIF = "HEIC photos need the extra `heic`, or `pip install pillow-heif`"
 
 
@@ -33,13 +31,6 @@ def image_files(path: Path) -> list[Path]:
     if any(file.suffix.lower() in HEIC for file in files) and not can_read_heic():
         raise UserError(f"{path}: {GET_HEIF}")
     return files
-
-
-def read_folder(folder: Path, files: list[Path]) -> Source:
-    """These files of `folder`, in sorted order."""
-    runs = groupby(files, lambda file: file.relative_to(folder).parts[:-1])
-    found = [Stretch(parts, [file.name for file in run]) for parts, run in runs]
-    return read_tree(sort_out(folder, found, EXTENSIONS), Reading())
 
 
 def read_tree(tree: Tree, reading: Reading) -> Source:

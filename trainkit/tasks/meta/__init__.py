@@ -1,1 +1,30 @@
 """What the meta-learning trainer and scorer share: configs, episodes, and reading runs."""
+
+from trainkit.launch.presets import whole
+from trainkit.old_runs import is_data_of
+from trainkit.tasks.meta.classes import Pool, counts_that_fit, overrules_folder, read_pool, split_classes
+from trainkit.tasks.meta.config import (
+    AS_OPTIONS,
+    IGNORED,
+    Recipe,
+    options_in,
+    overridden,
+    read_preset,
+    typed,
+    warn_of_unknown,
+)
+from trainkit.tasks.meta.episodes import Stream, draw_episodes, episode_indices
+from trainkit.tasks.meta.reports import plot_episode, plot_forgetting, scores_along, summarise
+from trainkit.tasks.meta.runs import (
+    SavedRun,
+    build_learner,
+    read_run,
+    read_weights,
+    stored_config,
+    upstream_checkpoints,
+)
+
+__all__ = ["AS_OPTIONS", "IGNORED", "Pool", "Recipe", "SavedRun", "Stream", "build_learner", "counts_that_fit"]
+__all__ += ["draw_episodes", "episode_indices", "is_data_of", "options_in", "overridden", "overrules_folder"]
+__all__ += ["plot_episode", "plot_forgetting", "read_pool", "read_preset", "read_run", "read_weights", "scores_along"]
+__all__ += ["split_classes", "stored_config", "summarise", "typed", "upstream_checkpoints", "warn_of_unknown", "whole"]

@@ -15,7 +15,6 @@ from PIL.Image import Resampling
 from torch import Tensor
 
 from models.meta import MetaConfig
-from trainkit import aliases
 from trainkit.data.finding import DataRequest
 from trainkit.data.loading import load_data
 from trainkit.data.sources.named import NAMES, sets_in
@@ -24,7 +23,6 @@ from trainkit.tasks.meta.config import Recipe
 
 CELEB_MIN_IMAGES = 20  # upstream drops people with fewer
 LUMA = (0.299, 0.587, 0.114)  # Pillow's weights
-__getattr__ = aliases.lookup(__name__)
 
 
 @dataclass(frozen=True)

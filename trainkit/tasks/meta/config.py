@@ -12,7 +12,8 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from models.meta import MetaConfig
 from trainkit.errors import UserError, blame, say
-from trainkit.tasks.presets import MAX_DEPTH, find_preset, parse_yaml, read_yaml, whole
+from trainkit.launch.options import LaunchOptions
+from trainkit.launch.presets import MAX_DEPTH, as_options, find_preset, parse_yaml, read_yaml, whole
 
 # Keys that are other names for options of the scripts.
 AS_OPTIONS = {
@@ -74,6 +75,15 @@ def read_config(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     if found is None:
         raise UserError(f"{path} includes {parent}, which is neither a file nor a preset")
     return read_config(found, (*children, path)) | config
+
+
+def read_preset(name: str, family: str) -> dict[str, Any]:
+    """`family` is model or data."""
+    return read_config(find_preset(name, f"meta/{family}"))
+
+
+def options_in(kind: type[LaunchOptions], config: Mapping[str, Any]) -> dict[str, Any]:
+    return as_options(kind, {key: config[key] for key in AS_OPTIONS if key in config}, "the config")
 
 
 def overridden(config: Mapping[str, Any], overrides: str) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from einops import rearrange
 from torch import Tensor
 
 from models.meta import Episodes, MetaConfig
-from trainkit.data.batches import note_unused_workers
 from trainkit.errors import UserError
 from trainkit.launch.devices import to_device
 from trainkit.run.loop import steps
@@ -130,7 +129,6 @@ def rotate(images: Tensor, angles: Tensor) -> Tensor:
 
 def episode_indices(run: Run) -> Iterator[tuple[int, list[list[int]]]]:
     """Yields each step that is left, with the episode numbers of this process's bites. See `train_batches`."""
-    note_unused_workers(run.options)
     accelerator = run.accelerator
     size = run.options.batch_size
     trained = run.progress.step

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from models.meta import LEARNERS, MetaConfig
 from trainkit.errors import UserError, blame, say
+from trainkit.launch.options import Layer, TrainOptions, layer_of
+from trainkit.launch.presets import read_yaml
+from trainkit.old_runs import read_run_json
 from trainkit.run.checkpoints import newest_checkpoint, step_of
+from trainkit.run.find import own_run
 from trainkit.store.files import read_json
-from trainkit.store.weights import model_folder
-from trainkit.tasks.meta.config import AS_OPTIONS, typed
-from trainkit.tasks.presets import read_yaml
-from trainkit.tasks.pretrained import read_tensors, without_prefixes
+from trainkit.store.weights import model_folder, read_tensors, without_prefixes
+from trainkit.tasks.meta.config import AS_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -22,15 +24,22 @@ class SavedRun:
     config: dict[str, Any]
     weights: dict[str, Tensor]
     step: int
-    options: dict[str, Any]  # the trainer's; empty for upstream's runs
-    data_identity: str = ""
-    data_fingerprint: str = ""
+    stored: dict[str, Any]  # its run.json; empty for upstream's runs
 
 
 def upstream_checkpoints(folder: Path) -> dict[int, Path]:
     """By step. As text, ckpt-997500 would sort after ckpt-1000000."""
     found = (re.fullmatch(r"ckpt-(\d+)\.pt", path.name) for path in folder.glob("ckpt-*.pt"))
     return {int(match[1]): folder / match[0] for match in found if match}
+
+
+def stored_config(options: TrainOptions) -> dict[str, Any]:
+    """That of the run in --output-dir, as it was asked for. Empty for a new run, and if config files are named anew."""
+    run = own_run(options) if options.output_dir else None
+    if not run or Layer.TYPED in (layer_of(options, "model_config"), layer_of(options, "data_config")):
+        return {}
+    stored = read_run_json(run)
+    return (stored["options"] | stored["asked"])["config"]
 
 
 def read_run(folder: Path, unfinished: bool = False) -> SavedRun:
@@ -41,8 +50,8 @@ def read_run(folder: Path, unfinished: bool = False) -> SavedRun:
 
 
 def _read_ours(folder: Path, unfinished: bool) -> SavedRun:
-    stored = read_json(folder / "run.json")
-    options = stored.get("options", {})
+    stored = read_run_json(folder)
+    options = stored["options"]
     if not isinstance(options.get("config"), dict):
         raise UserError(f"{folder} is not a run of train_meta.py")
     config = options["config"] | {key: options[name] for key, name in AS_OPTIONS.items()}
@@ -55,8 +64,7 @@ def _read_ours(folder: Path, unfinished: bool) -> SavedRun:
         _check_allowed(folder, step, stored["total_steps"], unfinished)
     else:
         raise UserError(f"{folder} has no checkpoint yet")
-    data = stored.get("data_identity", ""), stored.get("data_fingerprint", "")
-    return SavedRun(config, read_tensors(weights / "model.safetensors"), step, options, *data)
+    return SavedRun(config, read_tensors(weights / "model.safetensors"), step, stored)
 
 
 def _read_upstreams(folder: Path, unfinished: bool) -> SavedRun:
@@ -69,7 +77,7 @@ def _read_upstreams(folder: Path, unfinished: bool) -> SavedRun:
     if step < (total := config.get("max_train_steps", step)):
         _check_allowed(folder, step, total, unfinished or (folder / "completed.yaml").exists())
     config["y_vocab"] = config.get("y_vocab") or config.get("tasks")
-    return SavedRun(config, content["model"], step, options={})
+    return SavedRun(config, content["model"], step, stored={})
 
 
 def _read_upstream_checkpoint(path: Path) -> dict[str, Any]:
@@ -103,9 +111,3 @@ def build_learner(config: MetaConfig, weights: dict[str, Tensor] | None = None) 
         with blame("the weights do not fit the config", RuntimeError):
             model.load_state_dict(weights | positions)
     return model
-
-
-def load_learner(path: str) -> nn.Module:
-    """A run's final model, or a model folder, on the CPU in eval mode."""
-    folder = model_folder(path)
-    return build_learner(typed(MetaConfig, read_json(folder / "config.json")), read_weights(str(folder))).eval()

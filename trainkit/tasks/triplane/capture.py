@@ -1,10 +1,9 @@
 """`--data` as posed views, whatever its format."""
 
 import hashlib
-import io
 import math
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +14,11 @@ from models.triplane.poses import flipped, inverted
 from models.triplane.stage import Lens
 from trainkit.errors import UserError, say
 from trainkit.launch.options import DataOptions, TrainOptions, flag
-from trainkit.run.naming import resumed_run
-from trainkit.store.files import read_json
-from trainkit.tasks.posed import PosedViews, read_views, scene_views
+from trainkit.old_runs import views_as_begun
+from trainkit.run.find import resumed_run
+from trainkit.tasks.triplane.camera_checks import check_lenses, check_poses
 from trainkit.tasks.triplane.colmap import find_model, read_colmap
-from trainkit.tasks.triplane.doubts import check_lenses, check_poses
+from trainkit.tasks.triplane.eg3d_dataset import PosedViews, read_views, scene_views
 from trainkit.tasks.triplane.transforms import AS_LISTED, read_transforms, split_frames, training_list
 from trainkit.tasks.triplane.views import View, ViewReading, open_views
 
@@ -43,33 +42,9 @@ class Capture(NamedTuple):
 
 
 def read_capture(options: DataOptions, longest: int, reading: ViewReading = AS_LISTED) -> Capture:
-    """A transforms.json or its folder, a COLMAP model, a folder or zip with a dataset.json, or `scene`.
-
-    A run that an earlier release began keeps the reading, and so the loss, that it began with.
-    """
+    """A transforms.json or its folder, a COLMAP model, a folder or zip with a dataset.json, or `scene`."""
     run = resumed_run(options) if isinstance(options, TrainOptions) and reading == AS_LISTED else None
-    begun_with = read_json(run / "run.json").get("data_identity") if run else None
-    try:
-        capture = _read(options, longest, reading)
-    except UserError:
-        if begun_with and (old := _as_released(options, longest, begun_with)):
-            return old
-        raise
-    if begun_with and capture.identity != begun_with:
-        return _as_released(options, longest, begun_with) or capture
-    return capture
-
-
-def _as_released(options: DataOptions, longest: int, identity: str) -> Capture | None:
-    try:
-        with redirect_stdout(io.StringIO()):
-            capture = _read(options, longest, ViewReading(masks=False, sparse_points=False, as_released=True))
-    except UserError:
-        return None
-    if capture.identity != identity:
-        return None
-    say("warning: this run began when --data was read in another way, and keeps that; a new --output-dir gets today's")
-    return capture
+    return views_as_begun(run, lambda **changes: _read(options, longest, replace(reading, **changes)))
 
 
 def _read(options: DataOptions, longest: int, reading: ViewReading) -> Capture:
@@ -93,7 +68,7 @@ def _read(options: DataOptions, longest: int, reading: ViewReading) -> Capture:
     if masks := [view.mask for view in views if view.mask is not None]:
         hidden = sum(int((~mask).sum()) for mask in masks) / pixels
         say(f"masks: {len(masks)} views have one, and their black parts hide {hidden:.0%} of all pixels")
-    check_lenses(views, strict=not reading.as_released)
+    check_lenses(views, strict=not reading.literal)
     if not any(view.sightings for view in views):  # rays that meet in sparse points are a surer test
         check_poses(views, axes, reading.world_to_camera)
     return Capture(fitted, held, missing)

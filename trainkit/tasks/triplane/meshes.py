@@ -1,7 +1,5 @@
 """A fitted scene's surface, as a mesh on the stage. Libraries that are slow to import are imported where used."""
 
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +8,7 @@ from torch import Tensor
 
 from models.triplane.fusion import POINTS_AT_ONCE, TRUNCATION, Shot, fuse, surface_colours
 from trainkit.errors import UserError, import_extra
-from trainkit.tasks.triplane.mesh_files import write_mesh
-from trainkit.tasks.triplane.showing import Scene
+from trainkit.tasks.triplane.rendering import Scene
 
 Mesh = Any  # trimesh's
 NOTHING_SOLID = "the model shows nothing solid to make a mesh of: fit it for longer"
@@ -106,11 +103,3 @@ def shot_colours(shots: list[Shot], resolution: int, points: Tensor, normals: Te
 
 def field_colours(scene: Scene, points: Tensor, normals: Tensor) -> Tensor:
     return scene.colour(points, -normals)
-
-
-@torch.no_grad()
-def save_mesh(scene: Scene, resolution: int, device: torch.device, path: Path) -> dict[str, int]:
-    """The density's surface, with the field's colours on its vertices. Returns its counts."""
-    mesh = density_surface(scene, resolution, device)
-    write_mesh(mesh, partial(field_colours, scene), scene.stage, device, path)
-    return {"vertices": len(mesh.vertices), "faces": len(mesh.faces)}

@@ -42,7 +42,7 @@ def find_inputs(path: Path, output: Path) -> list[Path]:
     if path.resolve() == output.resolve():
         raise UserError(f"the next launch would take the output for photos: give --output-dir {path / 'posed'}")
     files = sorted(walk(path), key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
-    marks = [path / "masks", *(mark.parent for mark in path.glob("*/**/.pose_photos-output"))]
+    marks = [path / "masks", *(mark.parent for mark in path.glob("*/**/.*output*"))]
     files = [file for file in files if not any(map(file.is_relative_to, marks))]
     photos = list(filter(is_image, files))
     videos = [file for file in files if file.suffix.lower() in VIDEOS]

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from models.triplane.poses import find_strays
 from models.triplane.stage import Stage, box_span, camera_ring, find_centre, find_up, lens_directions
-from trainkit.aliases import lookup
 from trainkit.data.batches import Noise
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.devices import to_device
@@ -121,6 +120,3 @@ def warn_if_missing_the_box(rays: RaySet) -> None:
     near, far = box_span(origins, directions)
     if (share := (far <= near).float().mean()) > 0.5:
         say(f"warning: {share:.0%} of the rays miss the scene's box: check the poses, or set --centre and --box-size")
-
-
-__getattr__ = lookup(__name__)  # released names that have moved

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from trainkit.aliases import lookup
 from trainkit.data.images import EXTENSIONS
 from trainkit.data.sets import hold_out
 from trainkit.data.sources.scan import is_image, walk
@@ -33,7 +32,7 @@ def read_transforms(
     source: Path, longest: int, white: int | None, reading: ViewReading = AS_LISTED
 ) -> tuple[list[View], list[View], int]:
     """The views to fit, those to hold out, and how many frames have no image. No side is over `longest`."""
-    fitted, held, origin = _split(source, look_elsewhere=not reading.as_released)
+    fitted, held, origin = _split(source, look_elsewhere=not reading.literal)
     say(f"training split: {len(fitted)} frames of {source}")
     say(f"evaluation split: {counted(len(held), 'frame', 'frames')}, {origin}")
     frames = [*fitted, *held]
@@ -156,6 +155,3 @@ def _found_by_name(listed: list[Path], root: Path) -> dict[Path, Path]:
 def _clear_winner(scores: Counter[Path]) -> Path | None:
     best = scores.most_common(2)
     return best[0][0] if len(best) == 1 or (best and best[0][1] > best[1][1]) else None
-
-
-__getattr__ = lookup(__name__)  # released names that have moved

@@ -1,0 +1,86 @@
+"""The one record of how a model was trained. It lies with the weights, for everything that scores or predicts."""
+
+import os
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainkit.data.roster import read_roster, save_roster
+from trainkit.data.sets import ImageData, ImageSet
+from trainkit.errors import UserError, say
+from trainkit.old_runs import record_fields
+from trainkit.store.files import FORMAT_VERSION, read_json, write_json
+
+TRAINING = "training"  # the folder inside a model's
+
+
+@dataclass(frozen=True)
+class TrainingRecord:
+    data_fingerprint: str = ""
+    data_identity: str = ""  # see Source
+    classes: tuple[str, ...] = ()
+    preprocessing: dict[str, Any] = field(default_factory=dict)  # the fields of Framing
+    flip: bool | None = None  # whether training mirrored the images, if that is known
+    manifest: Path | None = None  # the folder that lists the trained and the held-out images
+
+    @property
+    def white_level(self) -> int | None:
+        return self.preprocessing.get("white")
+
+
+def record_of(data: ImageData | str, flip: bool | None) -> TrainingRecord:
+    if isinstance(data, str):
+        return TrainingRecord(data, data, flip=flip)
+    return TrainingRecord(data.fingerprint, data.identity, data.classes, data.train.framing._asdict(), flip)
+
+
+def write_record(record: TrainingRecord, run: Path, model: Path) -> None:
+    """Without the files' names or any path, as a model's folder may be published."""
+    stored = asdict(record)
+    del stored["manifest"]
+    write_json(model / TRAINING / "record.json", {"format_version": FORMAT_VERSION, **stored})
+    if manifest := read_roster(run):
+        save_roster(replace(manifest, names=np.zeros(0, np.uint8)), model / TRAINING)
+
+
+def run_of(model: Path) -> Path | None:
+    """The run whose model/ or best/ this is, perhaps under finished/step-N/."""
+    model = model.resolve()
+    folder = model.parent.parent.parent if model.parent.parent.name == "finished" else model.parent
+    return folder if model.name in ("model", "best") and (folder / "run.json").exists() else None
+
+
+def read_record(model: str | Path | None) -> TrainingRecord:
+    """Of a run or a model folder. It is empty for what others trained, such as a file or a hub id."""
+    folder = Path(model or "").expanduser()
+    if os.path.exists(folder / "run.json"):
+        folder /= "model"
+    if not model or not os.path.isdir(folder):
+        return TrainingRecord()
+    run = run_of(folder)
+    if (folder / TRAINING / "record.json").exists():
+        stored = read_json(folder / TRAINING / "record.json")
+        del stored["format_version"]
+        return replace(TrainingRecord(**stored), classes=tuple(stored["classes"]), manifest=run or folder / TRAINING)
+    return TrainingRecord(**record_fields(folder, run))
+
+
+def unseen_images(data: ImageData) -> ImageSet:
+    """The evaluation split, or all of a dataset that has none, without any image that the model was trained on."""
+    if data.doubts:
+        raise UserError(data.doubts[0])
+    images = data.train.joined(data.val) if data.held_out else data.val
+    if data.trained is None:
+        say("warning: the data differs from the model's, and overlap with its training images cannot be ruled out")
+    if data.trained is not None and data.trained[images.rows].any():
+        fresh = np.flatnonzero(~data.trained[images.rows])
+        say(f"note: {len(images) - len(fresh):,} images are left out, as the model was trained on them")
+        images = images.subset(torch.from_numpy(fresh))
+    elif data.held_out:
+        say(f"note: this is not the data that the model was trained on, so all its {len(images):,} images are scored")
+    if not len(images):
+        raise UserError("--data has no image left to score: give images that the model was not trained on")
+    return images
