@@ -15,8 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from trainkit.data.sources import find_source
-from trainkit.data.sources.listing import Items
+from trainkit.data.columns import Reading
+from trainkit.data.images import Items
+from trainkit.data.loading import read_table
 
 TEMPLATE = Path(__file__).parents[1] / "scripts" / "template.py"
 CLASSES = 100
@@ -69,7 +70,7 @@ def first_step(data: Path) -> tuple[float, int]:
 def write_table(path: Path, count: int) -> Items:
     """Its rows, as training reads them."""
     pq.write_table(pa.table({"image": [png()] * count, "label": [row % CLASSES for row in range(count)]}), path, 1000)
-    return find_source(str(path)).train.items
+    return read_table(str(path), None, Reading()).items
 
 
 def row_seconds(items: Items) -> float:

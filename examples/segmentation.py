@@ -32,7 +32,7 @@ IGNORED = 255
 
 @dataclass
 class Options(tk.TrainOptions):
-    omitted = (*tk.READING_FLAGS, "dataset_dir", "white_level", "max_device_gib", "max_bad_share")  # for tk.load_splits
+    omitted = (*tk.READING_FLAGS, "dataset_dir", "white_level", "bands", "max_device_gib", "max_bad_share")
     data: str = tk.option("", "a folder with images/ and masks/")
     image_size: int = tk.common("image_size", 64)
     batch_size: int = tk.common("batch_size", 32)

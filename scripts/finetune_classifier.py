@@ -302,7 +302,8 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     fingerprints = {"model": tk.model_fingerprint(model)}
     matrix = None
     if options.predict:
-        images = tk.load_unlabelled(options.predict, white=options.white_level, **source.framing)
+        reading: dict[str, Any] = dict(white=options.white_level, bands=options.bands, where=options.where)
+        images = tk.load_unlabelled(options.predict, **source.framing, **reading)
     else:
         data = tk.load_data(accelerator, request, training=False, **source.framing)
         matrix = label_matrix(data, source.classes) if gives_several(model) else None

@@ -104,7 +104,7 @@ def check_split_is_known(recipe: Recipe, identity: str) -> None:
 def choose_classes(options: Options, saved: SavedRun, recipe: Recipe, pool: Pool, tasks: int) -> dict[str, list[str]]:
     """The classes of each side to score. Those of other data are all meta-test classes."""
     known = set(map(str, [*recipe.meta_train_classes, *recipe.meta_test_classes]))
-    is_other = "data_identity" in saved.stored and not is_data_of(saved.stored, pool.data)
+    is_other = "data_identity" in saved.stored and not is_data_of(saved.stored, pool.data, tk.data_request(options))
     has_lists = options.meta_train_classes or options.meta_test_classes or "_classes" in options.override
     if options.new_classes or (is_other and not has_lists and not known <= pool.members.keys()):
         if shared := sorted(pool.members.keys() & set(map(str, recipe.meta_train_classes))):

@@ -65,7 +65,8 @@ def main() -> None:
     side = model.config.image_size
 
     # Data
-    options = tk.with_preset(options, {"white_level": tk.read_record(options.model).white_level})
+    record = tk.read_record(options.model)
+    options = tk.with_preset(options, {"white_level": record.white_level, "bands": record.bands})
     data = tk.load_splits(accelerator, options, side, labelled=True, resample=Resampling.BILINEAR)
     test_images = tk.drop_unreadable(accelerator, options, data.val)
     train_images = data.train

@@ -44,7 +44,8 @@ def read_originals(options: Options, model: ImageGPT) -> tuple[Tensor, list[str]
     device = model.palette.device
     if not options.complete:
         return torch.zeros(1, side * side, dtype=torch.long, device=device), [""]
-    files = tk.load_unlabelled(options.complete, side, Resampling.BILINEAR, tk.read_record(options.model).white_level)
+    record = tk.read_record(options.model)
+    files = tk.load_unlabelled(options.complete, side, Resampling.BILINEAR, record.white_level, bands=record.bands)
     images = files.take(torch.arange(len(files)), torch.zeros(len(files), 2)).images
     endings = [f"-{Path(str(files.items[row])).stem[:50]}" for row in files.rows]
     return model.tokenise(images.to(device)), endings

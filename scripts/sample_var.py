@@ -152,7 +152,8 @@ def read_originals(options: Options, vae: VQVAE, device: torch.device) -> tuple[
         return None, [""]
     scales = vae.config.patch_nums
     kept = kept_tokens(part_to_keep(options, scales[-1]), scales).to(device)
-    files = tk.load_unlabelled(options.inpaint, vae.config.image_size, white=tk.read_record(options.model).white_level)
+    record = tk.read_record(options.model)
+    files = tk.load_unlabelled(options.inpaint, vae.config.image_size, white=record.white_level, bands=record.bands)
     batches = (files.take(some, torch.zeros(len(some), 2)) for some in torch.arange(len(files)).split(16))
     tokens = torch.cat([vae.encode(batch.images.to(device)).tokens for batch in batches])
     endings = [f"-{Path(str(files.items[row])).stem[:50]}" for row in files.rows]

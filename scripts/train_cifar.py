@@ -211,7 +211,8 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     side = model.config.image_size
     fingerprints = {"model": tk.model_fingerprint(model)}
     if options.predict:
-        images = tk.load_unlabelled(options.predict, side, white=options.white_level)
+        reading: dict[str, Any] = dict(white=options.white_level, bands=options.bands, where=options.where)
+        images = tk.load_unlabelled(options.predict, side, **reading)
     else:
         data = tk.load_data(accelerator, request, side, training=False)
         images = images_to_score(data, classes)

@@ -285,6 +285,8 @@ def main() -> None:
     vae = build_tokenizer(options).to(accelerator.device)
     zoom = options.mid_reso if options.mid_reso > 1 else None
     data = tk.load_splits(accelerator, options, vae.config.image_size, crop_zoom=zoom)
+    if data.undecided:  # the labels are this model's condition
+        raise tk.UserError(f"{data.undecided}\n  --label-column none")
     total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
     schedule = build_schedule(options, total_steps, steps_per_epoch)
     peak_rate = options.tlr or options.tblr * options.batch_size / 256

@@ -2,16 +2,19 @@
 
 import io
 import json
+import shlex
 import tarfile
 
 import datasets
 import numpy as np
 import pandas as pd
+import pytest
 from PIL import Image
 
+from trainkit import DataOptions, UserError
 from trainkit.data.images import open_image
-from trainkit.data.sources import find_source
-from trainkit.data.sources.listing import Reading
+from trainkit.data.loading import find_images, list_images, request_for
+from trainkit.launch.parsing import typed_flags
 
 TRAINING_NAMES = ["train", "Training", "TRAIN", "seg_train", "train_images", "train2017", "TrainSet"]
 EVALUATION_NAMES = ["val", "Valid", "validation", "dev", "Testing", "seg_test", "test_images", "eval"]
@@ -35,22 +38,36 @@ def tree(root, *names):
     return root
 
 
-def read(root, **flags):
-    return find_source(str(root), reading=Reading(**flags))
+def read(root, words="", purpose="training", **flags):
+    """As a classifier reads it, with `words` as on a command line, before any images are held out."""
+    options = DataOptions(data=str(root), **typed_flags(DataOptions, shlex.split(words)), **flags)
+    found = list_images(request_for(options), purpose)
+    if found.undecided:
+        raise UserError(found.undecided)
+    return found
 
 
-def warnings(source):
-    return [remark for remark in source.remarks if remark.startswith("warning")] + list(source.doubts)
+def index_of(root, **flags):
+    return find_images(request_for(DataOptions(data=str(root), **flags)), "training").index
 
 
-def labelled(source):
+def choices(root, cause, words="", **flags):
+    """The flags that a stop offers."""
+    with pytest.raises(UserError, match=cause) as stop:
+        read(root, words, **flags)
+    return offered(stop.value)
+
+
+def offered(error):
+    return [line.strip() for line in str(error).splitlines() if line.startswith("  --")]
+
+
+def labelled(found):
     """Each split as {shade: class}."""
+    classes, labels = found.index.classes or [None], iter(found.index.labels)
     return [
-        {
-            open_image(listing.items[row]).getpixel((0, 0))[0]: source.classes[label] if source.classes else None
-            for row, label in enumerate(listing.labels)
-        }
-        for listing in source.listings
+        {open_image(items[row]).getpixel((0, 0))[0]: classes[next(labels)] for row in range(len(items))}
+        for items in found.splits
     ]
 
 
@@ -61,6 +78,10 @@ def write_table(path, rows, random):
     frame = frame[random.sample(list(frame), frame.shape[1])]
     if path.suffix == ".jsonl":
         frame.to_json(path, orient="records", lines=True)
+    elif path.suffix == ".json":
+        frame.to_json(path, orient="records")
+    elif path.suffix == ".xlsx":
+        frame.to_excel(path, index=False, startrow=random.randrange(3))
     elif path.suffix == ".parquet":
         frame.to_parquet(path)
     else:
@@ -119,7 +140,7 @@ def one_table_with_a_split_column(root, splits, random):
         for shade, label in split.items():
             put(root / "images" / f"{shade}.png", png(shade))
             rows.append({"path": f"images\\{shade}.png", "class": label, "split": name})
-    write_table(root / "labels.csv", rows, random)
+    write_table(root / f"labels.{random.choice(['csv', 'json', 'xlsx'])}", rows, random)
 
 
 def lists_of_paths(root, splits, random):

@@ -2,13 +2,19 @@
 
 from trainkit import errors
 from trainkit.data.augment import crop_and_flip
-from trainkit.data.batches import Noise, check_warm_up, eval_loader, index_loader, run_length, steps_asked
-from trainkit.data.finding import DataRequest
-from trainkit.data.loading import load_data
-from trainkit.data.roster import files_fingerprint
-from trainkit.data.screening import drop_unreadable
-from trainkit.data.sets import Batch, ImageData, ImageSet, hold_out, load_unlabelled
-from trainkit.data.sources.listing import READING_FLAGS
+from trainkit.data.batches import (
+    Noise,
+    check_warm_up,
+    drop_unreadable,
+    eval_loader,
+    index_loader,
+    run_length,
+    steps_asked,
+)
+from trainkit.data.columns import READING_FLAGS
+from trainkit.data.index import DataRequest, files_fingerprint
+from trainkit.data.loading import load_data, load_unlabelled
+from trainkit.data.sets import Batch, ImageData, ImageSet, hold_out
 from trainkit.errors import UserError, blame, say, say_table
 from trainkit.launch.job import accelerator_settings, compile_mode, on_main, start_job
 from trainkit.launch.options import (

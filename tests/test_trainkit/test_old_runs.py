@@ -50,7 +50,7 @@ def test_a_half_done_run_ends_as_its_release_would_have(stored, commit, case):
 
     assert "resuming from step 2" in output
     warnings = [line for line in output.splitlines() if "warning" in line and "has changed since" not in line]
-    assert ["keeps that" in line for line in warnings] == [True] * (case in ("wrapped", "lens")), warnings
+    assert ["keeps that" in line for line in warnings] == [True] * (case == "lens"), warnings
     expected = json.loads((home / "expected.json").read_text())
     assert some_weights(run_in(home)) == pytest.approx(expected["weights"], abs=2e-4)
     assert results(run_in(home))["examples"] == expected["results"]["examples"]

@@ -2,29 +2,31 @@
 
     python -m trainkit.data PATH [FLAGS]
 
-It prints the splits, each class's counts and what is left out, and shows some images of each class with their labels.
+It prints the columns and their roles, and each class's counts, and shows some images of each class with their labels.
 --write-table FILE also writes each image's file, label, split and group. Correct that, and give it as --label-table.
 """
 
+import csv
 import math
+import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from trainkit.data.images import BadImage, Framing, read_square
-from trainkit.data.leaks import MOST_SEARCHED, describe_leaks, find_groups
-from trainkit.data.loading import describe, reading_of
-from trainkit.data.roster import roster_of
-from trainkit.data.sources import find_source
-from trainkit.data.sources.label_kinds import has_several
-from trainkit.data.sources.listing import Listing, Source
-from trainkit.data.sources.own_table import write_table
+from trainkit.data.columns import describe
+from trainkit.data.copies import MOST_SEARCHED, find_groups
+from trainkit.data.files import Files, is_image, normal, spread, walk
+from trainkit.data.images import BadImage, Framing, Items, check_depth, read_square
+from trainkit.data.index import with_held_out
+from trainkit.data.label_files import OWN_COLUMNS
+from trainkit.data.loading import Found, describe_split, list_images, read_roles, request_for
 from trainkit.errors import UserError, say, say_table
 from trainkit.launch.options import DataOptions, option
 from trainkit.run.options import parse_options
 from trainkit.run.outputs import claim_folder
+from trainkit.store.files import as_cell, replacing
 from trainkit.store.pictures import plot_contact_sheet
 
 SHOWN_CLASSES = 24
@@ -37,29 +39,49 @@ class Options(DataOptions):
     write_table: str | None = option(None, "a CSV file for each image's label, split and group; copies share a group")
 
 
-def read(options: Options) -> tuple[Source, np.ndarray | None]:
-    """The dataset and its groups. A table is written even for a folder that cannot be understood."""
-    root = Path(options.data).expanduser()
-    table = Path(options.write_table).expanduser() if options.write_table else None
-    try:
-        source = find_source(options.data, options.dataset_dir, reading_of(options, "few-shot"))
-    except UserError as error:
-        if not (table and root.is_dir()):
-            raise
-        write_table(table, root, None, None)
-        raise UserError(f"{error}. Or correct {table}, which labels each image by its folder") from error
-    groups = find_groups(source, math.inf if table else MOST_SEARCHED)
-    if table:
-        write_table(table, root, source, groups)
-        say(f"written to {table}")
-    return source, groups
+def read(options: Options) -> Found:
+    request = request_for(options)
+    tables = read_roles(request, "few-shot")
+    _, table, roles = tables[0]
+    if roles.undecided:
+        raise UserError(roles.undecided)
+    role_of = {"split": "split", roles.group: "group"} | dict.fromkeys(roles.label, "label")
+    say("\n".join(["columns:", *(f"  {role_of.get(name, ''):6}{line}" for name, line in describe(table).items())]))
+    found = list_images(request, "few-shot", tables)
+    items = found.splits[0]
+    check_depth([items[at] for at in spread(len(items), 64)], options.white_level, options.bands)
+    most = math.inf if options.write_table else MOST_SEARCHED
+    groups = find_groups(found.splits, found.named_groups, found.index.revision, options.bands, most)
+    return replace(found, index=with_held_out(found.index, groups))
 
 
-def some_images(listing: Listing, rows: np.ndarray, framing: Framing) -> list[np.ndarray]:
+def write_table(path: Path, root: Path, found: Found | None) -> None:
+    """A row for every image below `root`. If nothing was `found`, each has its folder's name as a first guess."""
+    rows: dict[str, list] = {}
+    if found:
+        index = found.index
+        if not all(isinstance(items, Files) for items in found.splits):
+            raise UserError("--write-table is for folders of image files: a table of images has its columns already")
+        groups = np.arange(len(index.labels)) if index.groups is None else index.groups
+        sizes = np.bincount(groups)
+        for at, file in enumerate(str(items[row]) for items in found.splits for row in range(len(items))):
+            label = index.classes[index.labels[at]] if index.classes else ""
+            split = "train" if at < index.first_split else "val"
+            rows[os.path.relpath(file, root)] = [label, split, groups[at] if sizes[groups[at]] > 1 else ""]
+    for image in filter(is_image, walk(root)):
+        rows.setdefault(os.path.relpath(image, root), ["", "unused", ""] if found else [image.parent.name, "train", ""])
+    with replacing(path, keep=True) as draft, draft.open("w", newline="", encoding="utf-8-sig") as table:
+        writer = csv.writer(table)
+        writer.writerow(OWN_COLUMNS)
+        writer.writerows([as_cell(normal(str(cell))) for cell in (name, *row)] for name, row in rows.items())
+    say(f"written to {path}")
+
+
+def some_images(items: Items, rows: np.ndarray, framing: Framing) -> list[np.ndarray]:
     images = []
-    for row in rows[:: max(1, len(rows) // SHOWN_IMAGES)][:SHOWN_IMAGES].tolist():
+    for row in rows[spread(len(rows), SHOWN_IMAGES)].tolist():
         try:
-            images.append(read_square(listing.items[row], framing))
+            images.append(read_square(items[row], framing))
         except BadImage as error:
             say(f"warning: {error}")
     return images
@@ -69,34 +91,36 @@ def main(words: list[str]) -> None:
     if words and not words[0].startswith("-"):
         words = ["--data", *words]
     options = parse_options(Options, {"data": "digits"}, argv=words or ["--help"])
-    source, groups = read(options)
-    describe(source, options.white_level)
-    if source.unseen_classes and source.val and not has_several(source.classes):
+    root = Path(options.data).expanduser()
+    table = Path(options.write_table).expanduser() if options.write_table else None
+    try:
+        found = read(options)
+    except UserError as error:
+        if not (table and root.is_dir()):
+            raise
+        write_table(table, root, None)
+        raise UserError(f"{error}\nOr correct {table}, which labels each image by its folder") from error
+    if table:
+        write_table(table, root, found)
+    index = found.index
+    describe_split(index)
+    if index.unseen_classes and len(found.splits) > 1:
         say("note: evaluation has classes of its own, which suits only meta-learning")
 
-    manifest = roster_of(source, groups=groups)
-    describe_leaks(source, groups, manifest.leaked)
-    trained = manifest.trained[: len(source.train.items)]
-    splits = {
-        "training": (source.train, np.flatnonzero(trained)),
-        "evaluation": (source.train, np.flatnonzero(~trained)),
-    }
-    if source.val:
-        splits["evaluation"] = (source.val, np.arange(len(source.val.items)))
-    else:
-        say(f"note: there is no validation split, so {(~trained).sum():,} images are held out, a tenth of each class")
-    names = source.classes or ("(no label)",)
-    counts = {role: np.bincount(each.labels[rows], minlength=len(names)) for role, (each, rows) in splits.items()}
-    say_table([{"class": name} | {role: counts[role][label] for role in splits} for label, name in enumerate(names)])
+    names = index.classes or ("(no label)",)
+    offset = len(index.labels) - len(found.splits[-1])
+    sides = {"training": (found.splits[0], 0, index.trained), "evaluation": (found.splits[-1], offset, ~index.trained)}
+    counts = {role: np.bincount(index.labels[chosen], minlength=len(names)) for role, (*_, chosen) in sides.items()}
+    say_table([{"class": name} | {role: counts[role][label] for role in sides} for label, name in enumerate(names)])
 
-    framing = Framing(min(options.image_size or 96, 256), white=options.white_level)
+    framing = Framing(min(options.image_size or 96, 256), white=options.white_level, bands=options.bands)
     sheet = []
     for label in range(0, len(names), len(names) // SHOWN_CLASSES + 1):
-        images = [some_images(each, rows[each.labels[rows] == label], framing) for each, rows in splits.values()]
-        sheet.append((names[label], images))
-    folder = Path(options.output_dir or f"runs/data-{manifest.fingerprint[:8]}").expanduser()
+        rows = [(items, np.flatnonzero(chosen & (index.labels == label)) - at) for items, at, chosen in sides.values()]
+        sheet.append((names[label], [some_images(*each, framing) for each in rows]))
+    folder = Path(options.output_dir or f"runs/data-{index.fingerprint[:8]}").expanduser()
     claim_folder(folder, ["contact-sheet.png"], command="data")
-    plot_contact_sheet(sheet, list(splits), SHOWN_IMAGES, folder / "contact-sheet.png")
+    plot_contact_sheet(sheet, list(sides), SHOWN_IMAGES, folder / "contact-sheet.png")
     say(f"written to {folder / 'contact-sheet.png'}")
 
 

@@ -1,14 +1,15 @@
 """Decode one image, however it was saved, to 8-bit RGB at a given size."""
 
 import io
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from trainkit.errors import UserError, one_line
 
@@ -16,7 +17,9 @@ EXTENSIONS = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
 HEIC = frozenset({".heic", ".heif"})
+GET_HEIF = "HEIC photos need the extra `heic`, or `pip install pillow-heif`"
 FULL_RANGE = 2**16 - 1
+DARK = 2**14  # 16-bit images whose values stay below this use a quarter of their range at most
 # What makes an image upright, by its EXIF orientation.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -39,6 +42,11 @@ class Encoded(NamedTuple):
 Item = str | Path | Encoded | np.ndarray  # a path, a file's bytes, or uint8 pixels
 
 
+class Items(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Item: ...
+
+
 class BadImage(UserError):
     def __init__(self, message: str, name: str = "", reason: str = "") -> None:
         super().__init__(message)
@@ -56,67 +64,135 @@ def can_read_heic() -> bool:
     return True
 
 
-def _open(item: str | Path | Encoded) -> Image.Image:
+@contextmanager
+def _opened(item: str | Path | Encoded) -> Iterator[BinaryIO]:
+    """A file that cannot be decoded is a BadImage. One that is whole, and needs a flag, stops the job."""
     can_read_heic()
-    return Image.open(io.BytesIO(item.content) if isinstance(item, Encoded) else item)
-
-
-def open_image(item: Item, white: int | None = None, upright: bool = True) -> Image.Image:
-    """RGB, with anything transparent laid over white. `white` is the brightest value of a 16-bit image."""
-    if isinstance(item, np.ndarray):
-        return Image.fromarray(item).convert("RGB")
+    name = item.name if isinstance(item, Encoded) else str(item)
     try:
-        with _open(item) as opened:
-            opened.load()
-            return _to_rgb(_upright(opened) if upright else opened, white or FULL_RANGE)
+        with io.BytesIO(item.content) if isinstance(item, Encoded) else open(item, "rb") as file:
+            yield file
     except MemoryError:
         raise
-    except Exception as error:  # each of Pillow's decoders has its own ways to fail
-        name = item.name if isinstance(item, Encoded) else str(item)
-        reason = one_line(error)
+    except UserError as error:
+        raise UserError(f"the image {name} {error}") from None
+    except Exception as error:  # each decoder has its own ways to fail
+        reason = "it is in no known format" if isinstance(error, UnidentifiedImageError) else one_line(error)
         raise BadImage(f"cannot read the image {name} ({reason}): replace or remove it", name, reason) from error
 
 
-def open_small(item: Item, side: int) -> tuple[Image.Image, tuple[int, ...], bool]:
+def _deep_pixels(file: BinaryIO, bands: str | None) -> tuple[np.ndarray, int] | None:
+    """(height, width, channels) and the orientation of an image that Pillow would clip, cut to 8 bits or refuse."""
+    head = file.read(26)
+    file.seek(0)
+    if head.startswith(b"\x89PNG") and head[24] == 16:
+        import imagecodecs
+
+        pixels = np.atleast_3d(imagecodecs.png_decode(file.read()))
+        return (_chosen(pixels, bands) if pixels.shape[2] > 2 else pixels), 1
+    if head.startswith((b"II*", b"II+", b"MM\0")):
+        return _tiff_pixels(file, bands)
+    return (
+        (np.atleast_3d(np.asarray(image)), 1) if head[:1] == b"P" and (image := Image.open(file)).mode == "I" else None
+    )
+
+
+def _tiff_pixels(file: BinaryIO, bands: str | None) -> tuple[np.ndarray, int] | None:
+    import tifffile
+
+    with tifffile.TiffFile(file) as tiff:
+        page, series = tiff.pages.first, tiff.series[0]
+        has_bands = series.ndim == 3 and (series.kind == "shaped" or bool({"S", "C"} & set(series.axes)))
+        source = series if has_bands else page
+        axes = [place for place, name in enumerate(source.axes) if name in "SC"] or [int(np.argmin(source.shape))]
+        count = source.shape[axes[0]] if source.ndim == 3 else 1
+        is_usual = count == page.samplesperpixel <= (2 if page.photometric == 1 else 4)
+        if page.photometric not in (1, 2) or (page.bitspersample <= 8 and is_usual and not bands):  # grey, RGB
+            return None
+        if source.size > 2 * count * (Image.MAX_IMAGE_PIXELS or source.size):
+            raise ValueError("it has more pixels than the limit")
+        pixels = np.moveaxis(source.asarray(), axes[0], -1) if count > 1 else np.atleast_3d(source.asarray())
+        has_alpha = count in (2, 4) and any(page.extrasamples)
+        pixels = _chosen(pixels, bands)
+        if not has_alpha:
+            pixels = pixels[..., : 3 if pixels.shape[2] > 2 else 1]
+        return pixels, page.tags.valueof("Orientation", 1)
+
+
+def _chosen(pixels: np.ndarray, bands: str | None) -> np.ndarray:
+    count = pixels.shape[2]
+    numbers = [int(band) for band in bands.split(",")] if bands else []
+    if max(numbers, default=0) > count or (count > 4 and not bands):
+        raise UserError(f"has {count} bands: choose the red, green and blue ones, counted from 1, as in --bands 3,2,1")
+    return pixels[..., [number - 1 for number in numbers]] if bands else pixels
+
+
+def open_image(item: Item, white: int | None = None, upright: bool = True, bands: str | None = None) -> Image.Image:
+    """RGB, with anything transparent laid over white. `white` is the brightest value of an image of over 8 bits."""
+    if isinstance(item, np.ndarray):
+        return Image.fromarray(item).convert("RGB")
+    with _opened(item) as file:
+        deep = _deep_pixels(file, bands)
+        image = _to_8_bits(deep[0], white) if deep else Image.open(file)
+        image.load()
+        return _to_rgb(_upright(image, deep and deep[1]) if upright else image)
+
+
+def open_small(item: Item, side: int, bands: str | None = None) -> tuple[Image.Image, tuple[int, ...], bool]:
     """As `open_image`, but a JPEG is decoded at little more than `side`. With its size, and whether it may be lossy."""
     if isinstance(item, np.ndarray):
-        return open_image(item), item.shape[:2], False
-    with suppress(Exception), _open(item) as opened:
-        size = opened.size
-        opened.draft(None, (side, side))
-        brightest = int(np.asarray(opened).max()) if opened.mode.startswith("I") else 0
-        white = 2 ** max(8, brightest.bit_length()) - 1
-        return _to_rgb(_upright(opened), white), size, opened.format not in ("PNG", "BMP", "PPM", "TIFF")
-    raise BadImage("cannot read the image")
+        return open_image(item), item.shape[1::-1], False
+    with _opened(item) as file:
+        deep = _deep_pixels(file, bands)
+        image = _to_8_bits(deep[0], max(255, white_for(deep[0].max()))) if deep else Image.open(file)
+        size = image.size
+        image.draft(None, (side, side))
+        is_lossy = image.format not in (None, "PNG", "BMP", "PPM", "TIFF")
+        return _to_rgb(_upright(image, deep and deep[1])), size, is_lossy
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _upright(image: Image.Image, orientation: int | None) -> Image.Image:
     """Not `exif_transpose`, which writes all the tags back and so fails on any odd one."""
     turn = None
     with suppress(Exception):
-        turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        turn = TURNS.get(orientation or image.getexif().get(ExifTags.Base.Orientation, 1))
     return image if turn is None else image.transpose(turn)
 
 
-def _to_rgb(image: Image.Image, white: int) -> Image.Image:
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
-    if image.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit values at 255, which turns nearly everything white.
-        scaled = np.asarray(image) / (white / 255)
-        image = Image.fromarray(np.rint(scaled).clip(0, 255).astype(np.uint8))
+def _to_8_bits(pixels: np.ndarray, white: int | None) -> Image.Image:
+    if pixels.dtype.kind == "f" and not white:
+        raise UserError(f"has floating-point pixels: give white, as in --white-level {white_for(np.nanmax(pixels))}")
+    scaled = np.nan_to_num(pixels / (255 if pixels.itemsize == 1 else white or FULL_RANGE) * 255)
+    if pixels.shape[2] in (2, 4) and pixels.dtype == np.uint16:  # opacity always has the full range
+        scaled[..., -1] = pixels[..., -1] / 257
+    scaled = np.rint(scaled).clip(0, 255).astype(np.uint8)
+    return Image.fromarray(scaled[..., 0] if pixels.shape[2] == 1 else scaled)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def brightest_16_bit(item: Item) -> int | None:
-    """The greatest value of a 16-bit grey image. Any other image is not decoded, and has none."""
-    if not isinstance(item, np.ndarray):
-        with suppress(Exception), _open(item) as opened:
-            if opened.mode.startswith("I"):
-                return int(np.asarray(opened).max())
-    return None
+def white_for(brightest: float) -> int:
+    return 2 ** max(1, int(np.nan_to_num(np.ceil(brightest))).bit_length()) - 1
+
+
+def check_depth(sample: list[Item], white: int | None, bands: str | None) -> None:
+    """Stop at images that need --bands or --white-level. A few bright pixels or images do not hide a dark dataset."""
+    peaks = []
+    for item in sample:
+        if not isinstance(item, np.ndarray):
+            with suppress(BadImage), _opened(item) as file:
+                if (deep := _deep_pixels(file, bands)) and deep[0].itemsize > 1:
+                    _to_8_bits(deep[0], white)
+                    peaks.append(np.percentile(deep[0][..., : 3 if deep[0].shape[2] > 2 else 1], 99.9))
+    if peaks and not white and not DARK <= (peak := np.percentile(peaks, 90)) <= FULL_RANGE:
+        raise UserError(
+            f"the images have more than 8 bits, and their bright values are about {peak:,.0f} where white is 65,535, "
+            f"so they would come out {'nearly black' if peak < DARK else 'white'}: add --white-level {white_for(peak)}"
+        )
 
 
 class Centring(NamedTuple):
@@ -144,18 +220,19 @@ class Framing(NamedTuple):
     white: int | None = None  # see `open_image`
     stretch: bool = False  # instead resize the whole image to the square
     centring: Centring | None = None
+    bands: str | None = None  # as --bands gives them
 
     @property
     def key(self) -> tuple[object, ...]:
-        """For a cache's name. Format 1 has only the first four."""
-        if self.centring:
-            return self[:]
+        """For a cache's name. The later fields count only if they are set, so that a new one renames no cache."""
+        if self.centring or self.bands:
+            return self[: 8 if self.bands else 7]
         return self[:4] if self[4:6] == (None, False) else self[:6]
 
 
 def read_square(item: Item, framing: Framing, across: float = 0.5, down: float = 0.5) -> np.ndarray:
     """(side, side, 3) uint8. `across` and `down`, in [0, 1), place the square; by default it is centred."""
-    image = open_image(item, framing.white)
+    image = open_image(item, framing.white, bands=framing.bands)
     side = framing.side
     if framing.stretch:
         return np.asarray(image.resize((side, side), framing.resample))

@@ -1,8 +1,16 @@
-"""From `--data` to a training and an evaluation split, saying what was understood."""
+"""From `--data` to a training and an evaluation split, saying what was understood.
 
-from dataclasses import replace
+a new run:  --data -> Table of columns -> Roles -> Index -> copies and groups -> hold out
+a resume:   the run's stored Index
+"""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
@@ -10,28 +18,249 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
+from trainkit.data.arrow import arrow_table, shards_source, table_files
 from trainkit.data.bad_images import replace_bad
 from trainkit.data.batches import UNUSED_WORKERS
-from trainkit.data.finding import DataRequest, Found, find_images, with_labels
-from trainkit.data.images import BadImage, Centring, Framing, brightest_16_bit, read_square
-from trainkit.data.leaks import describe_leaks
-from trainkit.data.roster import files_of
+from trainkit.data.columns import NONE, READING_FLAGS, Reading, Table, folder_table, some, values_of, words_of
+from trainkit.data.copies import check_pairs, find_groups
+from trainkit.data.files import Files, is_image, list_folder, spread, walk
+from trainkit.data.images import (
+    EXTENSIONS,
+    GET_HEIF,
+    HEIC,
+    BadImage,
+    Centring,
+    Framing,
+    Items,
+    can_read_heic,
+    check_depth,
+    read_square,
+)
+from trainkit.data.index import (
+    DataRequest,
+    Index,
+    find_again,
+    has_same_images,
+    new_index,
+    open_items,
+    select,
+    trained_on,
+    with_held_out,
+)
+from trainkit.data.label_files import is_named_for_labels, label_files, with_label_files
+from trainkit.data.named import NAMES, is_cifar_archive, read_cifar_archive, read_published, sets_in
+from trainkit.data.roles import Purpose, Roles, choose_roles, chosen_rows, has_several, labels_in
 from trainkit.data.sets import ImageData, ImageSet
-from trainkit.data.sources import find_source
-from trainkit.data.sources.label_kinds import has_several
-from trainkit.data.sources.listing import READING_FLAGS, Items, Reading, Source, some
-from trainkit.errors import UserError, rank, say, say_once
-from trainkit.launch.options import DataOptions
+from trainkit.errors import UserError, blame, rank, say, say_once
+from trainkit.launch.options import DataOptions, flag
 from trainkit.store.cache import load_cached, try_to_cache
 from trainkit.store.files import FORMAT_VERSION, cache_dir, digest
 
-DARK = 2**14  # a 16-bit dataset whose values stay below this has 14 bits at most
+WHAT_TO_GIVE = f"Give a folder, a hub id (owner/name) or one of {', '.join(NAMES)}"
+# The flags that each kind of source has no use for.
+UNUSABLE = {
+    "files": ("hub_config",),
+    "shards": ("label_table", "class_depth"),
+    "hub": ("label_table", "class_depth"),
+    "named": ("label_table", "class_depth", "hub_config", "image_column"),
+}
 Unread = dict[int, tuple[str, str]]  # by its position, the name and the fault of each image that cannot be read
 
 
-def reading_of(options: DataOptions, purpose: str = "training") -> Reading:
-    flags = {name: getattr(options, name) for name in READING_FLAGS}
-    return Reading(**flags, purpose=purpose)  # type: ignore[arg-type]
+@dataclass(frozen=True)
+class Found:
+    """What the main process makes of `--data`."""
+
+    index: Index
+    splits: list[Items]
+    named_groups: np.ndarray | None = None  # each image's value in the group column
+    undecided: str = ""  # see Roles
+    trained: np.ndarray | None = None  # see ImageData
+
+
+def request_for(options: DataOptions) -> DataRequest:
+    reading = Reading(**{name: getattr(options, name) for name in READING_FLAGS})
+    names = ("dataset_dir", "white_level", "bands", "max_device_gib", "max_bad_share")
+    return DataRequest(options.data, reading=reading, **{name: getattr(options, name) for name in names})
+
+
+def holds_a_set(folder: Path) -> bool:
+    with blame(f"--dataset-dir {folder}", OSError):
+        files = walk(folder) if folder.is_dir() else ()
+        return bool(sets_in(folder)) or any(is_image(file) or file.suffix.lower() == ".parquet" for file in files)
+
+
+def read_table(data: str, dataset_dir: str | None, reading: Reading) -> Table:
+    """Whatever `data` names, as columns. Nothing is decoded."""
+    if not data.strip():
+        raise UserError(f"--data is empty. {WHAT_TO_GIVE}")
+    with blame(f"--data {data:.200}", OSError, ValueError, RuntimeError):
+        path = Path(data).expanduser()
+        if table := read_published(data, dataset_dir):
+            pass
+        elif path.is_dir():
+            table = _read_folder(path, reading)
+        elif path.is_file() and table_files([path]):  # a file that is named alone is meant, whatever it is called
+            table = arrow_table({"kind": "shards", "files": [["train", path.name]]}, data, None, reading)
+        elif path.is_file():
+            raise UserError(f"--data {data} is a file: give a folder of images or tables, unpacked")
+        elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) and not path.parent.exists():
+            table = arrow_table({"kind": "hub", "config": reading.hub_config}, data, dataset_dir, reading)
+        else:
+            raise UserError(f"--data {data}: no such folder. {WHAT_TO_GIVE}")
+    for name in UNUSABLE[table.source["kind"]]:
+        if getattr(reading, name) not in (None, NONE):
+            raise UserError(f"{flag(name)} {getattr(reading, name)} does not apply to {data}: leave it out")
+    return table
+
+
+def _read_folder(folder: Path, reading: Reading) -> Table:
+    listing = list_folder(folder)
+    archives = [] if listing.images else list(filter(is_cifar_archive, listing.others))
+    if len(archives) > 1:
+        raise UserError(f"{folder} holds {some([file.name for file in archives])}: give one as --data {archives[0]}")
+    if archives:
+        table = read_cifar_archive(archives[0])
+        return replace(table, source=table.source | {"file": archives[0].relative_to(folder).as_posix()})
+    # A picture or two beside tables is a README's; a table beside many pictures is their labels.
+    shards = table_files(listing.others)
+    if shards and len(listing.images) <= max(len(shards), 8):
+        return arrow_table(shards_source(folder, shards, reading), str(folder), None, reading)
+    if not listing.images:
+        raise UserError(f"--data {folder} holds no tables and no images ({', '.join(sorted(EXTENSIONS))})")
+    if not can_read_heic() and any(f"{ending}\0".encode() in listing.images.packed.lower() for ending in HEIC):
+        raise UserError(f"--data {folder}: {GET_HEIF}")
+    files = label_files(listing, reading)
+    if others := sorted(set(listing.others) - set(files)):
+        say(f"note: skipping {len(others):,} files that are not images, such as {others[0]}")
+    table = folder_table(listing, reading, any(map(is_named_for_labels, files)) or bool(reading.label_table and files))
+    if reading.image_column and not files:
+        raise UserError(f"--image-column needs a table, and {folder} has none: give --label-table")
+    return with_label_files(table, listing, files, reading) if files else table
+
+
+def lies_elsewhere(split: str | None, data: str, splits: list[str] | None = None) -> bool:
+    """Whether a split's flag is a path outside the data. A bare word is that only if none of `splits` has it."""
+    if not split or split in (NONE, "."):
+        return False
+    folder = Path(data).expanduser()
+    path = next((each for each in (folder / split, Path(split).expanduser()) if os.path.exists(each)), None)
+    if path is None or Path(os.path.abspath(path)).is_relative_to(os.path.abspath(folder)):
+        return False
+    if os.sep in split or split == "..":
+        return True
+    return path.is_file() if splits is None else not any(split.lower() in (x.lower(), *words_of(x)) for x in splits)
+
+
+def read_roles(request: DataRequest, purpose: Purpose) -> list[tuple[str, Table, Roles]]:
+    """The data, and any evaluation split that lies elsewhere, each with the flag that says where it is."""
+
+    def read(name: str, reading: Reading, purpose: Purpose) -> list[tuple[str, Table, Roles]]:
+        place = request.place(name)
+        table = read_table(place, request.dataset_dir, reading)
+        names = values_of(table.frame.split)
+        if name == "data" and os.path.isdir(place) and lies_elsewhere(reading.train_split, place, names):
+            return read("train_split", replace(reading, train_split="."), purpose)
+        if not lies_elsewhere(reading.eval_split, place, names):
+            return [(name, table, choose_roles(table, reading, purpose))]
+        roles = choose_roles(table, replace(reading, eval_split=NONE), purpose)
+        # Not with training's table, whose ids may well be those of other images there.
+        whole = replace(reading, train_split=".", eval_split=NONE, label_table=None, hub_config=None)
+        whole = replace(whole, label_kind="several" if has_several(roles.classes) else reading.label_kind)
+        return [(name, table, roles), *read("eval_split", whole, "scoring")]
+
+    reading = request.reading
+    if lies_elsewhere(reading.train_split, request.data):
+        return read("train_split", replace(reading, train_split="."), purpose)
+    return read("data", reading, purpose)
+
+
+def list_images(request: DataRequest, purpose: Purpose, read: list[tuple[str, Table, Roles]] | None = None) -> Found:
+    """Today's reading of the data, before any images are held out."""
+    read = read or read_roles(request, purpose)
+    _, table, roles = read[0]
+    parts = [(name, each, split) for name, each, its in read for split in its.splits[: 2 if len(read) == 1 else 1]]
+    for role, (_, each, split) in zip(("training", "evaluation"), parts, strict=False):
+        labelled = f"labelled by {some(roles.label)}" if roles.classes else "with no labels"
+        grouped = f", grouped by {roles.group}" if split.groups is not None else ""
+        say(f"{role} split: {len(split.rows):,} images from {split.name} in {each.place}, {labelled}{grouped}")
+    if roles.classes and parts[-1][2].labels is None:
+        raise UserError(read[-1][2].undecided or f"--eval-split {request.reading.eval_split} has no labels: add them")
+
+    seen, *scored = (values_of(split.labels) if roles.classes else [] for _, _, split in parts)
+    own = [name for names in scored for name in names if name not in (seen if purpose == "few-shot" else roles.classes)]
+    unseen = own if purpose == "few-shot" and own == next(iter(scored), []) else []
+    known = {label for name in (*roles.classes, *unseen) for label in labels_in(name)}
+    if unknown := [label for name in own for label in labels_in(name) if label not in known]:
+        problem = f"{parts[-1][2].name} has the class {unknown[0]!r}, which training does not: rename or remove it"
+        raise table.undecided(problem, "--eval-split none")
+    classes = list(dict.fromkeys([*roles.classes, *own]))
+    if classes:
+        say(f"{'combinations of labels' if has_several(classes) else 'classes'}: {some(classes, 10)}")
+
+    splits = [select(each.items, split.rows) for _, each, split in parts]
+    rows = np.concatenate([split.rows for _, _, split in parts])
+    labels = [split.labels.cat.set_categories(classes).cat.codes for _, _, split in parts if split.labels is not None]
+    sources = [each.source | {"flag": name} for name, each, _ in parts]
+    unseen = unseen or [name for name in table.source.get("unseen", ()) if name in classes]
+    piece = request.index.piece if request.index else None
+    index = new_index(splits, sources, rows, np.concatenate(labels if classes else [0 * rows]), classes, unseen, piece)
+    is_as_published = table.source["kind"] == "named" and len(read) == 1 and len(rows) == len(table.items)
+    if is_as_published and classes == table.declared["label"] and parts[0][2].name == "train":
+        index = replace(index, identity=table.source["name"])
+    groups = [pd.Series("", split.rows) if split.groups is None else split.groups for _, _, split in parts]
+    named = pd.concat([each.astype(object) for each in groups]).fillna("").to_numpy() if roles.group else None
+    return Found(index, splits, named, roles.undecided)
+
+
+def find_images(request: DataRequest, purpose: Purpose) -> Found:
+    kept = request.index
+    match = find_again(kept, request) if kept and request.is_own else None
+    if kept and match and (request.resumes or match.is_mostly_same(request.max_bad_share)):
+        say(f"reading the run's own list of {len(kept.labels):,} images")
+        offset = len(kept.labels) - len(match.splits[-1])
+        if request.resumes and match.changed:
+            at = match.changed[0]
+            item = match.splits[0][at] if at < offset else match.splits[-1][at - offset]
+            example = f"number {at}" if isinstance(item, np.ndarray) else getattr(item, "name", item)
+            if not match.is_mostly_same(request.max_bad_share):
+                raise UserError(
+                    f"about {match.changed_share:.0%} of the images have changed since this run began, such as "
+                    f"{example}: restore them, use a new --output-dir, or go on with them under --max-bad-share 1"
+                )
+            say(f"warning: {len(match.changed):,} images have changed since this run began, such as {example}")
+        copies = trained_on(kept, match.splits[-1], [at - offset for at in match.changed if at >= offset])
+        return Found(match.index, match.splits, trained=kept.trained[offset:] | copies)
+
+    found = list_images(request, purpose)
+    today = found.index
+    is_same = bool(kept and has_same_images(kept, today))
+    if kept and is_same and request.resumes:  # under other names
+        places = {name: getattr(today, name) for name in ("names", "sizes", "sources", "rows", "revision")}
+        return Found(replace(kept, **places), found.splits)
+    items = found.splits[0]
+    check_depth([items[at] for at in spread(len(items), 64)], request.white_level, request.bands)
+    groups = find_groups(found.splits, found.named_groups, today.revision, request.bands)
+    found = replace(found, index=with_held_out(today, groups), named_groups=None)
+    if kept and not request.resumes:
+        items = found.splits[-1]
+        return replace(found, trained=kept.trained[-len(items) :] if is_same else trained_on(kept, items))
+    return found
+
+
+def describe_split(index: Index) -> None:
+    if index.first_split == len(index.labels):
+        kept = (
+            ""
+            if index.groups is None
+            else f". None of the {index.groups.max() + 1:,} groups or sets of copies is divided"
+        )
+        say(f"note: there is no validation split, so {(~index.trained).sum():,} images are held out{kept}")
+    if index.leaked is not None and index.leaked.any():
+        say(
+            f"warning: {index.leaked.sum():,} evaluation images are copies of training images, or in their groups. "
+            "They flatter `accuracy`, and `accuracy_without_copies` leaves them out, if any others remain"
+        )
 
 
 def load_data(
@@ -57,120 +286,109 @@ def load_data(
     or more, and `training` an image to evaluate on. With `few_shot`, the evaluation splits may have their own classes.
     `several_labels` accepts classes that are lists of labels.
     """
-    purpose = "training" if training else "scoring"
-    if few_shot:
-        purpose = "few-shot"
-    request = replace(request, reading=replace(request.reading, purpose=purpose))  # type: ignore[arg-type]
-    found = _find_once(accelerator, request)
-    with accelerator.local_main_process_first():
-        source = found.source or find_source(request.data, request.dataset_dir, found.reading)
-    if found.outline and not found.source:  # a resumed run's labels and split may not be today's
-        labels = np.concatenate([listing.labels for listing in found.outline.listings])
-        source = with_labels(source, found.outline.classes, labels)
-        source = replace(source, identity=found.outline.identity, doubts=found.outline.doubts)
-    if source.doubts and (labelled or few_shot):
-        raise UserError(source.doubts[0])
-    if has_several(source.classes) and (labelled or few_shot) and not several_labels:
-        raise UserError(
-            f"--data {request.data} has several labels for an image, which only finetune_classifier.py trains: use "
-            "that, or give --label-kind classes"
-        )
-    describe(source, request.white_level)
-    describe_leaks(source, found.groups, found.leaked)
-    if labelled and len(source.classes) < 2:
-        raise UserError(
-            f"--data {request.data} has {len(source.classes)} classes, and this needs at least two: "
-            "give each class a folder, or name the labels with --label-table or --label-column"
-        )
-    if source.val is None and training:
-        if not found.held.any():
-            raise UserError(f"--data {request.data} has too few images to hold any out: add some, or a val folder")
-        say(f"note: there is no validation split, so {found.held.sum():,} images are held out, a tenth of each class")
+    purpose: Purpose = "few-shot" if few_shot else "training" if training else "scoring"
+    found = find_images(request, purpose) if accelerator.is_main_process else None
+    shared = broadcast_object_list([found and replace(found, splits=[])])[0]
+    with accelerator.local_main_process_first():  # one process on each machine downloads or converts
+        found = found or replace(shared, splits=open_items(shared.index, request))
+    index = found.index
+    if labelled or few_shot:
+        _check_labels(found, request.data, several_labels)
+    held_out = len(found.splits) == 1
+    if training and index.trained.all():
+        raise UserError(f"--data {request.data} has too few images to hold any out: add some, or a val folder")
+    if training or not held_out:
+        describe_split(index)
 
-    framing = Framing(side, crop_zoom or 1.0, resample, pad, request.white_level, stretch, centring)
-    gib = sum(len(listing.items) for listing in source.listings) * side * side * 3 / 2**30
-    resident = crop_zoom is None and gib <= request.max_device_gib
+    framing = Framing(side, crop_zoom or 1.0, resample, pad, request.white_level, stretch, centring, request.bands)
+    resident = crop_zoom is None and len(index.labels) * side * side * 3 / 2**30 <= request.max_device_gib
     if resident and request.asked_for_workers:
         say_once(UNUSED_WORKERS)
+    fingerprint = index.fingerprint
+    key = digest(FORMAT_VERSION, index.revision, fingerprint, framing.key) if resident else None
     with accelerator.local_main_process_first():  # the others then find the cache
-        splits = [_split(source, split, framing, found.content, resident) for split in range(len(source.listings))]
+        splits = [_split(index, number, items, framing, key) for number, items in enumerate(found.splits)]
     train, train_faults = splits[0]
     val, val_faults = splits[-1]
-    if found.groups is not None and found.leaked is not None:
-        train = replace(train, groups=found.groups[: len(train)], leaked=found.leaked[: len(train)])
-        val = replace(val, groups=found.groups[-len(val) :], leaked=found.leaked[-len(val) :])
-    if source.val is None:
-        held = torch.from_numpy(found.held)
-        val = train.subset(held.nonzero()[:, 0])
-        train = train.subset((~held).nonzero()[:, 0])
+    if held_out:
+        val = train.subset(torch.from_numpy(np.flatnonzero(~index.trained)))
+        train = train.subset(torch.from_numpy(np.flatnonzero(index.trained)))
 
     train = _without_bad(train, train_faults, request.max_bad_share, training)
     val = _without_bad(val, val_faults, request.max_bad_share, training=False)
     say(
         f"data: {request.data}, {len(train):,} training and {len(val):,} evaluation images of {side}x{side}, "
-        f"{len(source.classes)} classes, {'held on the device' if resident else 'read from disk'}"
+        f"{len(index.classes)} classes, {'held on the device' if resident else 'read from disk'}"
     )
     return ImageData(
         train=replace(_on_device(train, accelerator.device), random_crop=crop_zoom is not None),
         val=_on_device(val, accelerator.device),
-        classes=source.classes,
-        identity=source.identity,
-        revision=source.revision,
-        held_out=source.val is None,
-        unseen_classes=source.unseen_classes,
-        fingerprint=found.content,
+        classes=index.classes,
+        identity=index.identity,
+        revision=index.revision,
+        held_out=held_out,
+        unseen_classes=index.unseen_classes,
+        fingerprint=fingerprint,
         trained=found.trained,
-        manifest=found.manifest,
-        doubts=source.doubts,
+        index=index,
+        undecided=found.undecided,
     )
 
 
-def _find_once(accelerator: Accelerator, request: DataRequest) -> Found:
-    """A folder is listed by one process. Anything else is downloaded or converted by one on each machine."""
-    shared = None
-    if accelerator.is_main_process:
-        found = find_images(request)
-        is_small = found.source is not None and files_of(found.source) is not None
-        shared = replace(found, manifest=None)
-        if found.source and not is_small:
-            train, *val = (replace(listing, items=(), groups=None) for listing in found.source.listings)
-            outline = replace(found.source, train=train, val=next(iter(val), None))
-            shared = replace(shared, source=None, outline=outline)
-    shared = broadcast_object_list([shared])[0]
-    return found if accelerator.is_main_process else shared
-
-
-def describe(source: Source, white_level: int | None) -> None:
-    """Say where the splits and the labels came from, and what was left out."""
-    if rank() != 0:
-        return
-    for role, listing in zip(("training", "evaluation"), source.listings, strict=False):
-        say(f"{role} split: {len(listing.items):,} images from {listing.origin}")
-    if source.classes:
-        say(f"{'combinations of labels' if has_several(source.classes) else 'classes'}: {some(source.classes, 10)}")
-    for remark in [*source.remarks, *(f"warning: {doubt}" for doubt in source.doubts)]:
-        say(remark)
-
-    items = source.train.items
-    spread = range(0, len(items), len(items) // 64 + 1)
-    peaks = [peak for index in spread if (peak := brightest_16_bit(items[index])) is not None]
-    if peaks and white_level is None and max(peaks) < DARK:
-        white = 2 ** max(8, max(peaks).bit_length()) - 1
-        say(
-            f"warning: the 16-bit images use little of their range (a sample reaches {max(peaks):,} of 65,535), "
-            f"and come out dark: give the value of white, as in --white-level {white}, or 65535 to keep them so"
+def _check_labels(found: Found, data: str, several_labels: bool) -> None:
+    classes = found.index.classes
+    if found.undecided:
+        raise UserError(found.undecided)
+    if has_several(classes) and not several_labels:
+        raise UserError(f"--data {data} has several labels for an image, which only finetune_classifier.py trains")
+    if len(classes) < 2:
+        raise UserError(
+            f"--data {data} has {len(classes)} classes, and this needs at least two: give each class a folder, or "
+            "name the labels with --label-table or --label-column. `python -m trainkit.data` shows the columns"
         )
-    elif peaks and white_level and max(peaks) > white_level:
-        say(f"warning: the 16-bit images reach {max(peaks):,}, which --white-level {white_level} clips")
 
 
-def _split(source: Source, split: int, framing: Framing, content: str, decoded: bool) -> tuple[ImageSet, Unread]:
-    listing = source.listings[split]
-    images = ImageSet(listing.items, np.arange(len(listing.items)), torch.tensor(listing.labels).long(), framing)
-    if not decoded:
+def load_unlabelled(
+    path: str,
+    side: int,
+    resample: Image.Resampling = Image.Resampling.LANCZOS,
+    white: int | None = None,
+    stretch: bool = False,
+    centring: Centring | None = None,
+    *,
+    bands: str | None = None,
+    where: list[str] | None = None,
+) -> ImageSet:
+    """An image file, or all the images of a folder or of tables, in any split. Files' `items` are their paths.
+
+    A script that has the option `where` passes it, and masks among the images then stop it.
+    """
+    place = Path(path).expanduser()
+    if not place.exists():
+        raise UserError(f"{path}: no such file or folder")
+    items: Items = [place]
+    if place.is_dir() or table_files([place]):
+        reading = Reading(label_table=None if where else NONE, where=where)
+        table, settled = chosen_rows(read_table(os.path.join(os.curdir, place), None, reading), reading)
+        if where is not None:
+            check_pairs(table, settled)
+        items = select(table.items, table.frame.index.to_numpy())
+        items = list(map(Path, items)) if isinstance(items, Files) else items
+    if where is not None:
+        check_depth([items[at] for at in spread(len(items), 64)], white, bands)
+    framing = Framing(side, resample=resample, white=white, stretch=stretch, centring=centring, bands=bands)
+    return ImageSet(items, np.arange(len(items)), torch.zeros(len(items), dtype=torch.long), framing)
+
+
+def _split(index: Index, number: int, items: Items, framing: Framing, key: str | None) -> tuple[ImageSet, Unread]:
+    """With a `key` for the cache, it is decoded."""
+    span = slice(index.first_split, None) if number else slice(index.first_split)
+    images = ImageSet(items, np.arange(len(items)), torch.tensor(index.labels[span]), framing)
+    if index.groups is not None and index.leaked is not None:
+        images = replace(images, groups=index.groups[span], leaked=index.leaked[span])
+    if key is None:
         return images, {}
-    key = digest(FORMAT_VERSION, source.revision, content, split, framing.key)
-    pixels, unread = _decode(listing.items, framing, key)
+    pixels, unread = _decode(items, framing, f"{key}-{number}")
     return replace(images, pixels=pixels), unread
 
 

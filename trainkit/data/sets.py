@@ -1,22 +1,21 @@
 """Images as the scripts use them: one uint8 tensor on the device, or read from disk when they are too many."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
+from torch.utils.data import IterableDataset, default_collate
 
 from trainkit.data.bad_images import Faults, Tally, stand_ins
-from trainkit.data.images import BadImage, Centring, Framing, read_square
-from trainkit.data.sources.folders import image_files
-from trainkit.data.sources.listing import Items
+from trainkit.data.images import BadImage, Framing, Items, read_square
 from trainkit.errors import UserError
-from trainkit.launch.devices import to_device
-from trainkit.seeds import generator
+from trainkit.launch.devices import forked_generators, seed_generators, to_device
+from trainkit.seeds import derive_seed, generator
 
+Collate = Callable[[list[Any]], Any]
 HELD_OUT = 0.1  # of each class, when the data brings no validation split
 
 
@@ -109,30 +108,15 @@ class ImageData:
     train: ImageSet
     val: ImageSet
     classes: tuple[str, ...]  # empty for unlabelled images
-    identity: str  # see Source
+    identity: str  # see Index
     revision: str
     held_out: bool = False  # whether `val` was cut from the training images
     unseen_classes: tuple[str, ...] = ()
     fingerprint: str = ""
     # Of the items of `val`, those that the model being scored was trained on. None if that cannot be told.
     trained: np.ndarray | None = None
-    manifest: Any = None  # the manifest, on the main process
-    doubts: tuple[str, ...] = ()  # see Source
-
-
-def load_unlabelled(
-    path: str,
-    side: int,
-    resample: Image.Resampling = Image.Resampling.LANCZOS,
-    white: int | None = None,
-    stretch: bool = False,
-    centring: Centring | None = None,
-) -> ImageSet:
-    """An image file, or all those below a folder. The dataset's `items` are their paths."""
-    files = image_files(Path(path).expanduser())
-    labels = torch.zeros(len(files), dtype=torch.long)
-    framing = Framing(side, resample=resample, white=white, stretch=stretch, centring=centring)
-    return ImageSet(files, np.arange(len(files)), labels, framing)
+    index: Any = None  # the Index
+    undecided: str = ""  # why there are no labels, where more than one column could be the label
 
 
 def hold_out(labels: Tensor, groups: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
@@ -152,3 +136,36 @@ def hold_out(labels: Tensor, groups: np.ndarray | None = None) -> tuple[Tensor, 
         if len(each) > 1:
             held[each[: max(1, round(HELD_OUT * len(each)))]] = True
     return (~held).nonzero()[:, 0], held.nonzero()[:, 0]
+
+
+@dataclass(frozen=True)
+class SeededDataset:
+    """A user's own Dataset. Each example seeds the global generators, so transforms do not depend on who loads it."""
+
+    dataset: Any
+    collate_fn: Collate
+    streamed = True
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def take(self, indices: Tensor, noise: Tensor) -> Any:
+        items = []
+        with forked_generators():
+            for index, row in zip(indices.tolist(), noise.tolist(), strict=True):
+                seed_generators(derive_seed("example", index, repr(row)), torch.device("cpu"))
+                items.append(self.dataset[index])
+            return self.collate_fn(items)
+
+
+def as_examples(dataset: Any, collate_fn: Collate | None) -> Any:
+    if hasattr(dataset, "streamed"):  # one of ours
+        if collate_fn:
+            raise UserError(f"{type(dataset).__name__} hands out whole batches, so it takes no collate_fn")
+        return dataset
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise UserError(
+            f"{type(dataset).__name__} is an IterableDataset, or cannot be indexed, so a run could not resume in the "
+            "middle of it or share it out exactly: use a map-style Dataset, with __len__ and __getitem__"
+        )
+    return SeededDataset(dataset, collate_fn or default_collate)

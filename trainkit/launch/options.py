@@ -1,6 +1,7 @@
 """The options that the scripts share, and the one merge that gives them their values."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields, replace
 from enum import IntEnum
@@ -32,15 +33,17 @@ def option(
     free: bool = False,
     first: bool = False,
     alone: str | None = None,
+    words: Literal["joined", "repeated"] | None = None,
 ) -> Any:
     """A dataclass field that becomes a flag.
 
     `low` and `high` are inclusive bounds and `above` an exclusive one. A `free` option does not shape training, so it
     may change when a run resumes and plays no part in the default folder's name. A `first` option names a file that
     only a new run reads, so a resumed one does not mind if it has gone or is spelt another way. `alone` is the value of
-    a flag that is given without one.
+    a flag that is given without one. A flag's `words` may be joined by commas, or gathered each time it is repeated.
     """
     metadata = {"help": help, "aliases": aliases, "bounds": (low, above, high), "free": free, "first": first}
+    metadata |= {"words": words} if words else {}
     if alone is not None:
         metadata |= {"nargs": "?", "const": alone}
     if isinstance(default, list):
@@ -79,14 +82,17 @@ class DataOptions(LaunchOptions):
     _: KW_ONLY
     train_split: str | None = option(None, "the split to train on, by name or path; . is the whole folder")
     eval_split: str | None = option(None, "the split to evaluate on, by name or path; none holds out a tenth")
-    label_table: str | None = option(None, "a CSV, TSV, JSON-lines or parquet file that labels the images; or none")
+    label_table: str | None = option(None, "the CSV, text, JSON, parquet or .xlsx file that labels the images; or none")
     image_column: str | None = option(None, "a table's column of images, or of their names")
-    label_column: str | None = option(None, "a table's column of labels; none reads the images as unlabelled")
+    label_column: str | None = option(None, "the column of labels, or columns of findings; or none", words="joined")
     label_kind: Literal["classes", "several"] | None = option(None, "one class for an image, or several labels")
-    group_column: str | None = option(None, "a table's column whose groups stay on one side of our split; or none")
+    label_map: str | None = option(None, "what values of the labels mean, as in blank=0,-1=skip", words="joined")
+    group_column: str | None = option(None, "the column whose groups stay on one side of the split; or none")
+    where: list[str] = option([], "use the images with COLUMN=VALUE or COLUMN!=VALUE; repeatable", words="repeated")
     hub_config: str | None = option(None, "which config of a hub dataset, or of a downloaded copy of one")
-    class_depth: int | None = option(None, "how many levels of folders name a class; by default 1", low=1, high=16)
+    class_depth: int | None = option(None, "the label is this many levels of folders", low=1, high=16)
     white_level: int | None = option(None, "the value of white in 16-bit images; by default 65535", low=1, high=2**32)
+    bands: str | None = option(None, "a TIFF's red, green and blue bands, counted from 1, as in 4,3,2", words="joined")
     max_bad_share: float = option(0.05, "stop if a greater share of images cannot be read", low=0, high=1, free=True)
 
 
@@ -172,6 +178,8 @@ def merge_options(options: Options, layers: Mapping[Layer, Mapping[str, Any]]) -
     vars(result).update({name: value for name, value in vars(options).items() if name not in flags})
     result._merged = merged
     _check_bounds(result)
+    if isinstance(result, DataOptions) and not re.fullmatch(r"([1-9]\d*,){2}[1-9]\d*", result.bands or "1,2,3"):
+        raise UserError(f"--bands takes three numbers from 1 up, as in 4,3,2, not {result.bands}")
     if isinstance(result, TrainOptions):
         _check_quantization(result)
     return result

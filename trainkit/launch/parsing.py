@@ -27,6 +27,11 @@ GROUPS = {
 }
 
 
+class _Joined(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        setattr(namespace, self.dest, ",".join(values))
+
+
 class _Parser(HfArgumentParser):
     """Takes dashes and underscores alike, and lists the script's own options before the common ones."""
 
@@ -46,6 +51,8 @@ class _Parser(HfArgumentParser):
     def add_argument(self, *names: str, **settings: Any) -> Any:
         for ours in ("bounds", "free", "first"):
             settings.pop(ours, None)
+        if words := settings.pop("words", None):
+            settings |= {"nargs": "+", "action": _Joined if words == "joined" else "extend"}
         long = [name[2:] for name in names if name.startswith("--")]
         dashed = [f"--{name.replace('_', '-')}" for name in long]
         underscored = [f"--{name.replace('-', '_')}" for name in long]

@@ -2,27 +2,27 @@
 
 import glob
 import hashlib
+import io
 import os
 import re
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TypeVar
 
 from accelerate import Accelerator
 
-from trainkit.data.finding import DataRequest, recognise, try_source
-from trainkit.data.loading import reading_of
-from trainkit.data.roster import read_roster
-from trainkit.errors import UserError, blame, say
+from trainkit.data.index import DataRequest, find_again, has_same_images
+from trainkit.data.loading import list_images, request_for
+from trainkit.errors import UserError, blame, rank, say
 from trainkit.launch.environment import shard_count
 from trainkit.launch.job import on_main
 from trainkit.launch.options import DataOptions, LaunchOptions, TrainOptions, defaults_of, training_options, was_typed
-from trainkit.old_runs import read_run_json
+from trainkit.old_runs import read_run_json, stored_index
 from trainkit.run.checkpoints import list_checkpoints
 from trainkit.store.files import digest, with_tuples
 
@@ -154,39 +154,39 @@ def resumed_config(options: TrainOptions, kind: Callable[..., Config], derived: 
 
 def data_request(options: DataOptions) -> DataRequest:
     """What `load_data` needs of the options. A resumed run asks for the images that it began with."""
-    request = DataRequest(
-        data=options.data,
-        dataset_dir=options.dataset_dir,
-        reading=reading_of(options),
-        white_level=options.white_level,
-        max_device_gib=options.max_device_gib,
-        max_bad_share=options.max_bad_share,
-        asked_for_workers=was_typed(options, "workers"),
-    )
+    request = replace(request_for(options), asked_for_workers=was_typed(options, "workers"))
     run = own_run(options) if isinstance(options, TrainOptions) else None
-    return _resuming(request, run) if run else request
+    return _resuming(request, run) if run and rank() == 0 else request
 
 
 def _resuming(request: DataRequest, run: Path) -> DataRequest:
-    return replace(request, manifest=run, identity=read_run_json(run)["data_identity"], resumes=True)
+    request = replace(request, is_own=True, resumes=True)
+    return replace(request, index=stored_index(run, read_run_json(run)["data_identity"], request))
+
+
+def _holds_its_data(request: DataRequest, was_at: str) -> bool:
+    """Beside its original, a copy that differs in any way is another dataset."""
+    kept = request.index
+    today = None
+    with suppress(UserError), redirect_stdout(io.StringIO()):
+        today = list_images(request, "few-shot").index
+    if kept and today and has_same_images(kept, today) and (kept.labels == today.labels).all():
+        return True
+    if not kept or os.path.exists(os.path.expanduser(was_at)) or (today and len(today.labels) > len(kept.labels)):
+        return False
+    match = find_again(kept, request)
+    return bool(match and match.is_mostly_same(request.max_bad_share))
 
 
 def moved_run(options: TrainOptions, unknown: Collection[str], data: str) -> Path | None:
     """An unfinished run in a default folder that differs from this command only in where its data lies."""
-    today = None
     for other, differing in _similar_runs(options, unknown):
         if not set(differing) <= set(DATA_PATHS) or (other / "results.json").exists():
             continue
         stored = read_run_json(other)
         is_same = stored["data_identity"] == data
         if not data:
-            request = replace(data_request(options), reading=reading_of(options, "few-shot"))
-            today = today or try_source(request)
-            match = recognise(_resuming(request, other), read_roster(other), today)
-            # Beside its original, a copy that differs in any way is another dataset.
-            has_moved = not os.path.exists(os.path.expanduser(stored["options"]["data"]))
-            is_near = match and has_moved and not match.has_more and match.is_mostly_same(request.max_bad_share)
-            is_same = bool(match and (match.exact or is_near))
+            is_same = _holds_its_data(_resuming(request_for(options), other), stored["options"]["data"])
         if is_same:
             say(f"note: {other} is this experiment on the same data, so that run goes on")
             return other

@@ -12,16 +12,16 @@ from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from accelerate import Accelerator
 from torch import nn
 
-from trainkit.data.finding import has_identity
-from trainkit.data.roster import Roster, read_roster, save_roster
+from trainkit.data.index import Index, read_index, save_index
 from trainkit.data.sets import ImageData
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.job import end_job, on_main, real_precision
 from trainkit.launch.options import LaunchOptions, TrainOptions, defaults_of
-from trainkit.old_runs import read_run_json
+from trainkit.old_runs import has_identity, read_run_json
 from trainkit.run.accuracy import ANSWERS
 from trainkit.run.checkpoints import DRAFTS, drafting, list_checkpoints, step_of
 from trainkit.run.find import output_folder, script_digest, script_name
@@ -78,13 +78,13 @@ def start_run(
     is_wanted = options.init_from and "init_from" not in run.sources and not list_checkpoints(folder)
     if on_main(accelerator, bool, is_wanted):
         run.sources["init_from"] = model_fingerprint(model)
-    manifest = None
+    index = None
     if isinstance(data, ImageData):
-        manifest = data.manifest
+        index = data.index
         run.bad_images = data.train.bad | data.val.bad
     keep_micro_batches(run)
     with blame(f"--output-dir {folder}", OSError):
-        finished = on_main(accelerator, _open_folder, run, manifest, asked or {})
+        finished = on_main(accelerator, _open_folder, run, index, asked or {})
     if finished:
         end_job(accelerator)
         release_folders()
@@ -98,7 +98,7 @@ def start_run(
     return run
 
 
-def _open_folder(run: Run, manifest: Roster | None, asked: Mapping[str, Any]) -> bool:
+def _open_folder(run: Run, index: Index | None, asked: Mapping[str, Any]) -> bool:
     """Claim the folder, check it against this launch and write run.json. True if there is nothing left to do."""
     folder = run.folder
     path = folder / "run.json"
@@ -107,7 +107,8 @@ def _open_folder(run: Run, manifest: Roster | None, asked: Mapping[str, Any]) ->
     history = []
     if path.exists():
         stored = read_run_json(folder)
-        if manifest and has_identity(stored["data_identity"], identity):
+        is_same = stored["data_fingerprint"] == run.record.data_fingerprint
+        if index and (is_same or has_identity(stored["data_identity"], identity)):
             identity = stored["data_identity"]  # with whatever the script that began the run added to it
         check_same_run(run, stored, same_data=stored["data_identity"] == identity)
         if stored["script_copy"] not in (None, _script_copy()):
@@ -154,8 +155,8 @@ def _open_folder(run: Run, manifest: Roster | None, asked: Mapping[str, Any]) ->
         "library_commit": _library_commit(),
     }
     write_json(path, description)
-    if manifest and not read_roster(folder):
-        save_roster(manifest, folder)
+    if index and not ((kept := read_index(folder)) and np.array_equal(kept.names, index.names)):
+        save_index(index, folder)
     _rehearse_ending(run)
     return False
 

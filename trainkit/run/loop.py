@@ -16,9 +16,8 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from trainkit.data.bad_images import Tally, TooManyBad, too_many
-from trainkit.data.batches import Examples, InOrder, Share, Shares, loader_settings, note_unused_workers
-from trainkit.data.screening import screening
-from trainkit.data.torch_datasets import Collate, as_examples
+from trainkit.data.batches import Examples, InOrder, Share, Shares, loader_settings, note_unused_workers, screening
+from trainkit.data.sets import Collate, as_examples
 from trainkit.errors import UserError, blame, say, say_once
 from trainkit.launch.devices import seed_generators, to_device
 from trainkit.launch.environment import LAUNCHER, shard_count

@@ -11,8 +11,8 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from trainkit.data.sources import holds_a_set
-from trainkit.data.sources.named import NAMES
+from trainkit.data.loading import holds_a_set
+from trainkit.data.named import NAMES
 from trainkit.errors import UserError, exit_on_error
 from trainkit.launch.environment import adopt_mpi_ranks
 from trainkit.launch.job import on_main

@@ -8,8 +8,9 @@ from typing import IO, Any, NamedTuple
 
 from accelerate import Accelerator
 
-from trainkit.data.finding import DataRequest
-from trainkit.data.sources.listing import READING_FLAGS
+from trainkit.data.columns import READING_FLAGS
+from trainkit.data.index import DataRequest
+from trainkit.data.loading import request_for
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.job import on_main
 from trainkit.launch.options import (
@@ -21,8 +22,8 @@ from trainkit.launch.options import (
     merge_options,
     with_preset,
 )
-from trainkit.old_runs import output_owners, read_run_json
-from trainkit.run.find import RUNS, as_word, command_digest, data_request, output_folder, same_place, script_name
+from trainkit.old_runs import output_owners, read_run_json, stored_index
+from trainkit.run.find import RUNS, as_word, command_digest, output_folder, same_place, script_name
 from trainkit.run.options import stored_values
 from trainkit.run.training_record import read_record, run_of
 from trainkit.store.files import digest, read_json, remove_drafts, set_aside, write_json
@@ -114,16 +115,23 @@ def start_evaluation(
         home = saved.parent if (saved.parent / "run.json").exists() else RUNS
 
     record = read_record(saved)
+    is_own = False
     if run := run_of(saved):
         stored = stored_values(type(options), read_run_json(run))
         if layer_of(options, "data") < Layer.RUN:
             subject = stored["data"] if subject == options.data else subject
             options = merge_options(options, {Layer.RUN: {name: stored[name] for name in ("data", "dataset_dir")}})
-        options = with_preset(options, as_read_before(options, stored))
-    trained_with = {"white_level": record.white_level, "flip": record.flip}
+        if not getattr(options, "predict", None):
+            options = with_preset(options, as_read_before(options, stored))
+        is_own = same_place(options.data, stored["data"]) and all(
+            getattr(options, x) == stored[x] for x in READING_FLAGS
+        )
+    trained_with = {"white_level": record.white_level, "bands": record.bands, "flip": record.flip}
     known = {name: value for name, value in trained_with.items() if value is not None and hasattr(options, name)}
     options = with_preset(options, known)
-    request = replace(data_request(options), manifest=record.manifest, identity=record.data_identity, resumes=False)
+    request = replace(request_for(options), is_own=is_own)
+    if accelerator.is_main_process and not getattr(options, "predict", None):
+        request = replace(request, index=stored_index(record.manifest, record.data_identity, request))
 
     # Any option of the script's own may change a score, as --tta does, though it is free in training.
     own = {name: value for name, value in asdict(options).items() if name not in TrainOptions.__dataclass_fields__}
@@ -138,6 +146,6 @@ def start_evaluation(
 
 
 def as_read_before(options: DataOptions, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a run's options: its `--white-level`, and for its own data the other flags that say how to read it."""
-    names = ("white_level", *(READING_FLAGS if same_place(options.data, stored.get("data")) else ()))
+    """Of a run's options: those for pixels, and for its own data the other flags that say how to read it."""
+    names = ("white_level", "bands", *(READING_FLAGS if same_place(options.data, stored.get("data")) else ()))
     return {name: stored[name] for name in names if stored.get(name) is not None}

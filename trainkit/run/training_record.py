@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainkit.data.roster import read_roster, save_roster
+from trainkit.data.index import read_index, save_index
 from trainkit.data.sets import ImageData, ImageSet
 from trainkit.errors import UserError, say
 from trainkit.old_runs import record_fields
@@ -20,7 +20,7 @@ TRAINING = "training"  # the folder inside a model's
 @dataclass(frozen=True)
 class TrainingRecord:
     data_fingerprint: str = ""
-    data_identity: str = ""  # see Source
+    data_identity: str = ""  # see Index
     classes: tuple[str, ...] = ()
     preprocessing: dict[str, Any] = field(default_factory=dict)  # the fields of Framing
     flip: bool | None = None  # whether training mirrored the images, if that is known
@@ -29,6 +29,10 @@ class TrainingRecord:
     @property
     def white_level(self) -> int | None:
         return self.preprocessing.get("white")
+
+    @property
+    def bands(self) -> str | None:
+        return self.preprocessing.get("bands")
 
 
 def record_of(data: ImageData | str, flip: bool | None) -> TrainingRecord:
@@ -42,8 +46,8 @@ def write_record(record: TrainingRecord, run: Path, model: Path) -> None:
     stored = asdict(record)
     del stored["manifest"]
     write_json(model / TRAINING / "record.json", {"format_version": FORMAT_VERSION, **stored})
-    if manifest := read_roster(run):
-        save_roster(replace(manifest, names=np.zeros(0, np.uint8)), model / TRAINING)
+    if index := read_index(run):
+        save_index(replace(index, names=np.zeros(0, np.uint8), sources=(), rows=None, revision=""), model / TRAINING)
 
 
 def run_of(model: Path) -> Path | None:
@@ -70,8 +74,6 @@ def read_record(model: str | Path | None) -> TrainingRecord:
 
 def unseen_images(data: ImageData) -> ImageSet:
     """The evaluation split, or all of a dataset that has none, without any image that the model was trained on."""
-    if data.doubts:
-        raise UserError(data.doubts[0])
     images = data.train.joined(data.val) if data.held_out else data.val
     if data.trained is None:
         say("warning: the data differs from the model's, and overlap with its training images cannot be ruled out")

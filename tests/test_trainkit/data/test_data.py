@@ -2,16 +2,17 @@ import io
 import struct
 import unicodedata
 
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 import torch
-from layouts import labelled, read, tree, warnings
+from layouts import labelled, read
 from PIL import Image
 
 from trainkit import DataOptions, UserError, load_splits
 from trainkit.data.batches import global_batch
 from trainkit.data.images import Encoded, Framing, can_read_heic, open_image, read_square
-from trainkit.data.sources import find_source
 from trainkit.tasks.classification import channel_statistics
 
 COLOUR = (200, 100, 50)
@@ -65,27 +66,26 @@ def test_untidy_folders_load_and_no_name_moves_an_image_to_another_split(tmp_pat
     decomposed = unicodedata.normalize("NFD", "café noir")
     training = ["Train/café noir/a b.JPG", "Train/test/test_1.png", "Train/test/val/x.png", "Train/train/1.Png"]
     hidden = ["Train/.ipynb_checkpoints/1.png", "Train/test/._test_1.png", "__MACOSX/Train/a/1.png"]
-    source = find_source(make(tmp_path, *training, f"VAL/{decomposed}/train_1.png", "VAL/train/2.png", *hidden))
-    assert source.classes == ("café noir", "test", "train")
-    assert source.train.items == [str(tmp_path / name) for name in training]
-    assert source.train.labels.tolist() == [0, 1, 1, 2]
-    assert source.val.labels.tolist() == [0, 2]
+    source = read(make(tmp_path, *training, f"VAL/{decomposed}/train_1.png", "VAL/train/2.png", *hidden))
+    assert source.index.classes == ("café noir", "test", "train")
+    assert list(source.splits[0]) == [str(tmp_path / name) for name in training]
+    assert source.index.labels.tolist() == [0, 1, 1, 2, 0, 2]
 
 
 def test_a_class_called_train_is_a_class(tmp_path):
-    source = find_source(make(tmp_path, "bus/1.png", "test/1.png", "train/1.png"))
-    assert (source.classes, source.val) == (("bus", "test", "train"), None)
+    source = read(make(tmp_path, "bus/1.png", "test/1.png", "train/1.png"))
+    assert labelled(source) == [{0: "bus", 1: "test", 2: "train"}]
 
 
 def test_flat_splits_are_unlabelled(tmp_path):
-    source = find_source(make(tmp_path, "train/1.png", "train/2.png", "test/1.png"))
-    assert (source.classes, len(source.train.items), len(source.val.items)) == ((), 2, 1)
+    source = read(make(tmp_path, "train/1.png", "train/2.png", "test/1.png"))
+    assert labelled(source) == [{0: None, 1: None}, {2: None}]
 
 
 @pytest.mark.parametrize(
     ("names", "cause"),
     [
-        (["train/a/1.png", "val/b/1.png"], "val/b is no class"),
+        (["train/a/1.png", "val/b/1.png"], "val has the class 'b'"),
         (["test/a/1.png"], "no train folder"),
         (["train/a/1.png", "bus/1.png"], "a split or a class"),
         (["/".join("a" * 18) + "/1.png"], "nested more than 16"),
@@ -93,13 +93,13 @@ def test_flat_splits_are_unlabelled(tmp_path):
 )
 def test_an_unclear_layout_is_named(tmp_path, names, cause):
     with pytest.raises(UserError, match=cause):
-        find_source(make(tmp_path, *names))
+        read(make(tmp_path, *names))
 
 
 def test_an_empty_class_is_named(tmp_path):
     (tmp_path / "empty one").mkdir()
     with pytest.raises(UserError, match="empty one holds no images"):
-        find_source(make(tmp_path, "a/1.png", "b/1.png"))
+        read(make(tmp_path, "a/1.png", "b/1.png"))
 
 
 def test_the_held_out_split_is_stratified_and_the_same_for_every_seed(accelerator, tmp_path, capsys):
@@ -140,10 +140,9 @@ def test_heic_is_read_or_its_package_is_named(tmp_path, monkeypatch):
     assert can_read_heic()
     Image.new("RGB", (16, 16), (200, 200, 200)).save(tmp_path / "IMG_1.HEIC", "HEIF")
     assert next(iter(labelled(read(tmp_path))[0])) == pytest.approx(200, abs=2)
-    monkeypatch.setattr("trainkit.data.sources.can_read_heic", lambda: False)
+    monkeypatch.setattr("trainkit.data.loading.can_read_heic", lambda: False)
     with pytest.raises(UserError, match="pip install pillow-heif"):
         read(tmp_path)
-    assert "pillow-heif" in warnings(read(tree(tmp_path, "1.png")))[0]
 
 
 def test_exif_that_cannot_be_read_or_written_back_costs_no_image():
@@ -155,10 +154,34 @@ def test_exif_that_cannot_be_read_or_written_back_costs_no_image():
         assert open_image(Encoded("photo", stream.getvalue())).size == size
 
 
-def test_dark_16_bit_images_get_a_warning_and_a_flag(accelerator, tmp_path, capsys):
+BANDS = np.arange(1, 14, dtype=np.uint16) * 257 * np.ones((8, 8, 1), np.uint16)
+DEEP_WRITERS = {
+    "interleaved": lambda path, x: tifffile.imwrite(path, x, photometric="minisblack", planarconfig="contig"),
+    "planar": lambda path, x: tifffile.imwrite(
+        path, x.transpose(2, 0, 1), photometric="minisblack", planarconfig="separate", compression="lzw"
+    ),
+    "pages": lambda path, x: tifffile.imwrite(path, np.tile(x, (2, 2, 1)).transpose(2, 0, 1), photometric="minisblack"),
+    "floats": lambda path, x: tifffile.imwrite(path, x.astype("f4"), photometric="minisblack", planarconfig="contig"),
+}
+
+
+@pytest.mark.parametrize("form", DEEP_WRITERS)
+def test_three_of_many_bands_are_chosen(accelerator, tmp_path, form):
     for index in range(4):
-        Image.fromarray(np.full((4, 4), 2730, np.uint16)).save(tmp_path / f"{index}.tif")
-    for white, shade in [(None, 11), (4095, 170)]:
-        data = load_splits(accelerator, DataOptions(data=str(tmp_path), white_level=white), 4)
-        assert data.train.pixels.unique().tolist() == [shade]
-        assert ("--white-level 4095" in capsys.readouterr().out) == (white is None)
+        DEEP_WRITERS[form](tmp_path / f"{index}.tif", BANDS)
+    with pytest.raises(UserError, match=r"has 13 bands.*--bands"):
+        load_splits(accelerator, DataOptions(data=str(tmp_path)), 4)
+    data = load_splits(accelerator, DataOptions(data=str(tmp_path), bands="4,3,13", white_level=17 * 257), 4)
+    assert data.train.pixels[0, 0, 0].tolist() == [4 * 15, 3 * 15, 13 * 15]
+
+
+@pytest.mark.parametrize("name", ["grey.tif", "grey.png", "grey.pgm", "colour.tif", "colour.png"])
+def test_dark_16_bit_images_stop_with_a_white_level_that_reads_their_full_depth(accelerator, tmp_path, name):
+    pixels = np.full((40, 40, 3), (2730, 200, 100), np.uint16)
+    pixels[0, 0] = 65535  # a hot pixel
+    for path in (tmp_path / f"{index}.{name[-3:]}" for index in range(4)):
+        imagecodecs.imwrite(path, pixels) if "colour" in name else Image.fromarray(pixels[..., 0]).save(path)
+    with pytest.raises(UserError, match="nearly black: add --white-level 4095"):
+        load_splits(accelerator, DataOptions(data=str(tmp_path)), 4)
+    data = load_splits(accelerator, DataOptions(data=str(tmp_path), white_level=4095), 4)
+    assert data.train.pixels[0, -1, -1].tolist() == ([170, 12, 6] if "colour" in name else [170] * 3)

@@ -1,7 +1,9 @@
 """Tables of labels beside a folder of images, as people save them."""
 
+import json
+
 import pytest
-from layouts import labelled, put, read, tree, warnings
+from layouts import choices, labelled, put, read, tree
 
 import trainkit as tk
 
@@ -14,22 +16,64 @@ import trainkit as tk
         'Our pets\n\nfile,weight,class,\n"001.png",1,cat,\n002.PNG,2,dog,\n./010.png,"1,200",cat,\n',
         "001.png\tcat\t0\t9\n002.png\tdog\t1\t9\n010.png\tcat\t0\t8\n",
         "001 cat\n002 dog\n010 cat\n",
+        "sep=|\n" + "a title\n" * 30 + "FILE|Class\n001.PNG|cat\n\n002.PNG|dog\n010.PNG|Cat\n",
     ],
 )
-def test_a_table_as_people_save_it_gives_the_same_labels(tmp_path, text):
+def test_a_table_as_people_save_it_gives_the_same_labels(tmp_path, text, capsys):
     tree(tmp_path, "001.png", "002.png", "010.png")
     put(tmp_path / "labels.csv", text)
     source = read(tmp_path)
-    assert (labelled(source), source.remarks) == ([{0: "cat", 1: "dog", 2: "cat"}], ())
+    assert (labelled(source), "note" in capsys.readouterr().out) == ([{0: "cat", 1: "dog", 2: "cat"}], False)
 
 
-def test_rows_without_an_image_and_images_without_a_label_are_counted(tmp_path):
+def test_rows_without_an_image_and_images_without_a_label_are_counted(tmp_path, capsys):
     tree(tmp_path, *(f"images/{name}.png" for name in "abcde"))
     put(tmp_path / "train.csv", "id,label\na,1\nb,0\nc,#N/A\ne,0\nx,1\ny,1\nz,0\n")
     source = read(tmp_path)
     assert labelled(source) == [{0: "1", 1: "0", 4: "0"}]
-    unlisted, unmatched, unlabelled = source.remarks
-    assert "1 images that no table" in unlisted and "3 rows of" in unmatched and "1 images with no label" in unlabelled
+    said = capsys.readouterr().out
+    assert (
+        "1 images, which are in no split" in said and "3 rows of" in said and "1 images of train that have no" in said
+    )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"a.png": "cat", "b.png": "dog", "c.png": "cat"},
+        {"cat": ["a.png", "c.png"], "dog": ["b.png"]},
+        {"classes": ["dog", "cat"], "labels": {"a": 1, "b": 0, "c": 1}},
+        {"labels": [["a.png", "cat"], ["b.png", "dog"], ["c.png", "cat"]]},
+        {name: {"label": label, "width": 4} for name, label in zip("abc", ["cat", "dog", "cat"], strict=True)},
+        {
+            "images": [{"id": at, "file_name": f"{name}.png"} for at, name in enumerate("abc")],
+            "annotations": [{"image_id": at, "category_id": at % 2} for at in range(3)],
+            "categories": [{"id": 0, "name": "cat"}, {"id": 1, "name": "dog"}],
+        },
+    ],
+)
+def test_every_shape_of_json_gives_the_same_labels(tmp_path, content):
+    put(tree(tmp_path, "data/a.png", "data/b.png", "data/c.png") / "labels.json", json.dumps(content))
+    assert labelled(read(tmp_path)) == [{0: "cat", 1: "dog", 2: "cat"}]
+
+
+def test_findings_stop_until_a_flag_says_what_their_blanks_and_doubts_mean(tmp_path):
+    tree(tmp_path, *(f"patient{at // 2}/{at}.png" for at in range(4)))
+    rows = ["0.png,F,1.0,", "1.png,F,-1.0,1.0", "2.png,M,1.0,1.0", "3.png,M,0.0,0.0"]
+    put(tmp_path / "labels.csv", "\n".join(["Path,Sex,Edema,No Finding", *rows]))
+    both = '["Edema", "No Finding"]'
+    found = read(tmp_path, choices(tmp_path, "which column is the label")[0])
+    assert labelled(found) == [{0: '["Edema"]', 1: '["No Finding"]', 2: both, 3: "[]"}]
+    choices(tmp_path, "what do blanks, -1 mean", "--label-column edema 'no finding'")
+    found = read(tmp_path, "--label-column edema 'no finding' --label-map -1=skip blank=1")
+    assert labelled(found) == [{0: both, 2: both, 3: "[]"}]
+
+
+def test_a_typed_kind_makes_every_value_a_class(tmp_path):
+    put(tree(tmp_path, "a.png", "b.png", "c.png") / "labels.csv", "file,label\na,EU\nb,NA\nc,SA")
+    as_class, as_missing = choices(tmp_path, "is NA a class")
+    assert labelled(read(tmp_path, as_class)) == [{0: "EU", 1: "NA", 2: "SA"}]
+    assert labelled(read(tmp_path, as_missing)) == [{0: "EU", 2: "SA"}]
 
 
 def test_a_table_labels_an_evaluation_folder_beside_class_folders(tmp_path):
@@ -41,14 +85,14 @@ def test_a_table_labels_an_evaluation_folder_beside_class_folders(tmp_path):
 def test_unclear_tables_are_never_guessed(tmp_path):
     tree(tmp_path, "x/a.png", "x/b.png", "y/c.png")
     table = put(tmp_path / "pets.csv", "name,kind,colour\na,cat,red\nb,dog,red\nc,cat,Red\n")
-    assert "--label-column" in warnings(read(tmp_path))[0]
+    assert "--label-column kind" in choices(tmp_path, "which column is the label")
     assert labelled(read(tmp_path, label_table="pets.csv", label_column="kind")) == [{0: "cat", 1: "dog", 2: "cat"}]
-    assert "'red' and 'Red'" in warnings(read(tmp_path, label_table=str(table), label_column="colour"))[0]
+    assert read(tmp_path, label_table=str(table), label_column="colour").index.classes == ("red",)
     for text, cause in [
         (b"id,label\na,caf\xe9\n", "UTF-8"),
-        ("id,label,split\na,cat,train\na,cat,test\n", "two rows for a"),
+        ("id,label,split\na,cat,train\na,cat,test\n", "in two splits"),
         ("id,label\nq,cat\n", "names none of the images"),
-        ("id,one,two\na,5,7\n", "--label-column"),
+        ("id,one,two\na,5,7\nb,5,8\nc,6,8\n", "--label-column"),
     ]:
         with pytest.raises(tk.UserError, match=cause):
             read(tmp_path, label_table=str(put(table, text)))
@@ -58,27 +102,29 @@ CATS = "a,cat\nb,dog\nc,cat\n"
 
 
 @pytest.mark.parametrize(
-    ("names", "tables", "flags", "expected", "warning"),
+    ("names", "tables", "flags", "expected", "stop"),
     [
         # Row numbers are not the ids, and -1 can be a class.
         ("0 1 2", {"t.csv": ",image_id,y\n0,2,1\n1,0,-1\n2,1,1\n"}, {}, [{0: "-1", 1: "1", 2: "1"}], ""),
         ("a b c", {"t.csv": "id,cat,dog\na,1,0\nb,0,1\nc,1,0\n"}, {}, [{0: "cat", 1: "dog", 2: "cat"}], ""),
         ("a b", {"t.csv": "path,label\n/kaggle/x/a.png,cat\nC:\\x\\b.png,dog\n"}, {}, [{0: "cat", 1: "dog"}], ""),
-        ("a b", {"metadata.jsonl": '{"file_name": "a.png", "labels": {"x": 1}}'}, {}, [{0: None, 1: None}], "records"),
+        ("a b", {"metadata.jsonl": '{"file_name": "a.png", "labels": [{"x": 1}]}'}, {}, [], "records"),
         ("a b c", {"train.txt": "a.png, 0, 0\nb.png, 1, 0\nc.png, 1, 0\n"}, {}, [{0: "0", 1: "1", 2: "1"}], ""),
-        ("a b", {"train.txt": "a.png 0 1\nb.png 1 0\n"}, {}, [{0: None, 1: None}], "--label-column"),
+        ("a b", {"train.txt": "a.png 0 1\nb.png 1 0\n"}, {}, [{0: "0", 1: "1"}], ""),
         # Made-up labels, and tables that are about something else.
         (
             "train/a train/b test/c",
             {"train.csv": "id,label\na,cat\nb,dog\n", "results.csv": "id,label\nc,cat\n"},
             {},
-            [{0: "cat", 1: "dog"}],
+            [],
             "could hold predictions",
         ),
-        ("x/a x/b y/c", {"metadata.csv": f"file_name,licence\n{CATS}"}, {}, [{0: "x", 1: "x", 2: "y"}], "has others"),
+        ("x/a x/b y/c", {"metadata.csv": f"file_name,licence\n{CATS}"}, {}, [{0: "x", 1: "x", 2: "y"}], ""),
         ("x/a x/b y/c", {"m.csv": f"id,dx\n{CATS}"}, {"label_column": "dx"}, [{0: "cat", 1: "dog", 2: "cat"}], ""),
-        ("x/a y/b", {"eval_log.csv": "file,loss\na,0.5\n"}, {}, [{0: "x", 1: "y"}], "lists some of them"),
-        ("x/a y/b", {"metadata.csv": b"caf\xe9"}, {}, [{0: "x", 1: "y"}], "UTF-8"),
+        ("x/a y/b", {"eval_log.csv": "file,loss\na,0.5\n"}, {}, [{0: "x", 1: "y"}], ""),
+        ("x/a y/b", {"metadata.csv": b"caf\xe9"}, {}, [], "UTF-8"),
+        ("x/1 x/2 y/1", {"t.csv": "id,label\n1,x\n2,x\n1,y\n"}, {}, [{0: "x", 1: "x", 2: "y"}], ""),
+        ("x/1 y/1", {"t.csv": "id,label\n1,cat\n"}, {}, [], "could name"),
         # Splits that only tables know of.
         (
             "train_images/a train_images/b train_images/c test_images/d",
@@ -115,16 +161,17 @@ CATS = "a,cat\nb,dog\nc,cat\n"
             [{0: "cat", 1: "dog"}, {2: "dog"}],
             "",
         ),
-        ("bullet_train/a test_tube/b", {}, {}, [{0: "bullet_train", 1: "test_tube"}], "--train-split"),
+        ("bullet_train/a test_tube/b", {}, {}, [{0: "bullet_train", 1: "test_tube"}], ""),
     ],
 )
-def test_tables_label_and_divide_only_what_they_are_about(tmp_path, names, tables, flags, expected, warning):
+def test_tables_label_and_divide_only_what_they_are_about(tmp_path, names, tables, flags, expected, stop):
     tree(tmp_path, *(f"{name}.png" for name in names.split()))
     for name, text in tables.items():
         put(tmp_path / name, text)
-    source = read(tmp_path, **flags)
-    assert labelled(source) == expected
-    assert [warning in line for line in warnings(source)] == [True] * bool(warning)
+    if stop:
+        choices(tmp_path, stop, **flags)
+    else:
+        assert labelled(read(tmp_path, **flags)) == expected
 
 
 def test_an_evaluation_folder_elsewhere_never_takes_the_training_tables_labels(tmp_path):

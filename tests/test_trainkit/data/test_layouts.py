@@ -6,13 +6,11 @@ import random
 import layouts
 import pytest
 from launching import launch, refusal, results
-from layouts import dataset, labelled, read, tree, warnings
+from layouts import choices, dataset, labelled, read, tree
 from PIL import Image
 
 import trainkit as tk
 from trainkit.data.__main__ import main as show
-from trainkit.data.sources import find_source
-from trainkit.data.sources.listing import Reading, fingerprints
 
 
 @pytest.mark.parametrize("write", layouts.WRITERS)
@@ -25,7 +23,6 @@ def test_every_layout_gives_the_same_labelled_splits(write, seed, tmp_path):
     write(tmp_path / chance.choice(["", "archive", "archive/my data (1)"]), splits, chance)
     source = read(tmp_path)
     assert labelled(source) == list(splits.values())
-    assert warnings(source) == []
 
 
 @pytest.mark.parametrize(
@@ -47,7 +44,12 @@ def test_every_layout_gives_the_same_labelled_splits(write, seed, tmp_path):
             {},
             [{0: "Greek/character01", 1: "Greek/character02", 2: "Latin/character01"}],
         ),
+        ("toy_train/x/0 bus/x/1", {}, [{0: "toy_train", 1: "bus"}]),
+        ("part1/a/0 part1/b/1 part2/a/2 part2/b/3", {}, [{0: "a", 1: "b", 2: "a", 3: "b"}]),
+        ("train/0 test/1 unlabeled/2", {}, [{0: None}, {1: None}]),
+        ("train_images/0 train_masks/1 test_masks/2 test_images/3", {}, [{0: None}, {3: None}]),
         # The flags.
+        ("a/x/0 a/y/1 b/x/2 c/x/3", {"where": ["folder2=X", "folder1!=c"]}, [{0: "a", 2: "b"}]),
         ("fit/a/0 fit/b/1 check/b/2", {"train_split": "fit", "eval_split": "check"}, [{0: "a", 1: "b"}, {2: "b"}]),
         ("train/a/0 train/b/1 val/a/2 test/b/3", {"eval_split": "TEST"}, [{0: "a", 1: "b"}, {3: "b"}]),
         ("train/a/0 train/b/1 val/a/2", {"eval_split": "none"}, [{0: "a", 1: "b"}]),
@@ -58,46 +60,58 @@ def test_every_layout_gives_the_same_labelled_splits(write, seed, tmp_path):
 )
 def test_folders_are_split_and_labelled(tmp_path, names, flags, expected):
     source = read(tree(tmp_path, *(f"{name}.png" for name in names.split())), **flags)
-    assert (labelled(source), warnings(source)) == (expected, [])
+    assert labelled(source) == expected
 
 
 @pytest.mark.parametrize(
-    ("names", "kind", "flag", "settled"),
+    ("names", "choice", "expected"),
     [
-        ("a/0 b/1 test/a/2", "error", "--train-split . --eval-split test", dict(train_split=".", eval_split="test")),
-        ("fit/a/0 fit/b/1 val/a/2 val/b/3", "error", "--train-split fit", dict(train_split="fit")),
-        ("train_1/a/0 train_2/b/1 test/2", "error", "--train-split", dict(train_split="train_1")),
-        ("x/train/a/0 x/test/a/1 y/train/b/2 y/test/b/3", "error", "--data", dict(train_split="x/train")),
-        ("toy_train/x/0 bus/x/1", "warning", "--train-split .", dict(train_split=".")),
-        ("photos/0 test/1", "warning", "--eval-split test", dict(eval_split="test")),
-        ("a/x/0 a/y/1 b/x/2 b/y/3", "warning", "--class-depth 2", dict(class_depth=1)),
-        ("a/0 a/test/1 b/2", "warning", "--eval-split", dict(train_split=".")),
+        ("a/0 b/1 test/a/2", "--train-split . --eval-split test", [{0: "a", 1: "b"}, {2: "a"}]),
+        ("fit/a/0 fit/b/1 val/a/2", "--train-split fit --eval-split val", [{0: "a", 1: "b"}, {2: "a"}]),
+        ("train_1/a/0 train_2/b/1 test/2", "--train-split train_1", [{0: "a"}]),
+        ("photos/0 test/1", "--train-split photos --eval-split test", [{0: None}, {1: None}]),
+        ("a/x/0 a/y/1 b/x/2 b/y/3", "--label-column folder2", [{0: "x", 1: "y", 2: "x", 3: "y"}]),
+        ("a/0 a/test/1 b/2", "--train-split .", [{0: "a", 1: "a", 2: "b"}]),
+        (
+            "plant/0 animal/cat/1 animal/dog/big/2",
+            "--class-depth 3",
+            [{0: "plant", 1: "animal/cat", 2: "animal/dog/big"}],
+        ),
+        (
+            "cat.1 red_fox_2 cat.3 red_fox_14",
+            "--label-column prefix",
+            [{0: "cat", 1: "red_fox", 2: "cat", 3: "red_fox"}],
+        ),
+        ("1_cat 2_dog 3_cat", "--label-column suffix", [{0: "cat", 1: "dog", 2: "cat"}]),
+        ("a/images/1 a/masks/1 b/images/2 b/masks/2", "--where folder2=images", [{0: "a", 2: "b"}]),
+        (
+            "images/1 annotations/maps/1 images/2 annotations/maps/2",
+            "--where folder1=images",
+            [{0: "images", 2: "images"}],
+        ),
+        ("a/1 a/1_mask a/1_mask_1 b/1 b/1_mask", "--where 'suffix!=mask'", [{0: "a", 3: "b"}]),
+        ("a/img_1 a/mask_1 b/img_2 b/mask_2", "--where 'prefix!=mask'", [{0: "a", 2: "b"}]),
     ],
 )
-def test_a_doubt_names_the_flag_that_settles_it(tmp_path, names, kind, flag, settled):
+def test_a_stop_offers_the_flags_that_give_the_right_reading(tmp_path, names, choice, expected):
     tree(tmp_path, *(f"{name}.png" for name in names.split()))
-    if kind == "error":
-        with pytest.raises(tk.UserError, match=flag):
-            read(tmp_path)
-    else:
-        (warning,) = warnings(read(tmp_path))
-        assert flag in warning and labelled(read(tmp_path)) == labelled(read(tmp_path, format_1=True))
-    assert warnings(read(tmp_path, **settled)) == []
+    assert choice in choices(tmp_path, "The columns")
+    assert labelled(read(tmp_path, choice)) == expected
+
+
+def test_a_splits_name_is_looked_for_in_the_data_before_the_working_directory(tmp_path, monkeypatch):
+    tree(tmp_path, "mine/0.png", "mine/1.png", "mine/2.png", "train/bus/3.png", "train/car/4.png", "more/cat/5.png")
+    layouts.put(tmp_path / "mine" / "labels.csv", "file,label,split\n0.png,cat,train\n1.png,dog,train\n2.png,cat,test")
+    monkeypatch.chdir(tmp_path)
+    assert labelled(read("mine", train_split="train")) == [{0: "cat", 1: "dog"}, {2: "cat"}]
+    assert labelled(read("mine", eval_split="more"))[1] == {5: "cat"}
 
 
 def test_splits_may_lie_anywhere_and_be_of_different_kinds(tmp_path):
     tree(tmp_path / "one", "cat/0.png", "dog/1.png")
     dataset({7: "dog"}, random.Random(0)).to_parquet(tmp_path / "other.parquet")
     flags = dict(train_split=str(tmp_path / "one"), eval_split=str(tmp_path / "other.parquet"))
-    assert labelled(find_source("cifar10", reading=Reading(**flags))) == [{0: "cat", 1: "dog"}, {7: "dog"}]
-
-
-def test_plain_layouts_keep_the_identity_of_format_1_and_other_readings_do_not(tmp_path):
-    names = ["train/é/1.png", "train/é/deeper/2.png", 'train/z"/3.png', "val/é/4.png"]
-    names = [names[2], *names[:2], names[3]]
-    source = read(tree(tmp_path, *names))
-    assert (source.identity, source.revision) == fingerprints(tmp_path, [tmp_path / name for name in names])
-    assert read(tmp_path, label_column="none").identity != source.identity
+    assert labelled(read("cifar10", **flags)) == [{0: "cat", 1: "dog"}, {7: "dog"}]
 
 
 def test_the_inspector_counts_each_class_and_draws_them(tmp_path, capsys):
@@ -105,23 +119,25 @@ def test_the_inspector_counts_each_class_and_draws_them(tmp_path, capsys):
     show([str(tmp_path / "set"), "--output-dir", str(tmp_path)])
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["$cat$", "2", "0"] in lines and ["犬", "1", "1"] in lines
-    assert lines[1][:6] == ["evaluation", "split:", "1", "images", "from", "dev"]
+    assert ["label", "folder1:", "犬,", "$cat$"] in lines or ["label", "folder1:", "$cat$,", "犬"] in lines
+    assert ["evaluation", "split:", "1", "images", "from", "dev"] in [line[:6] for line in lines]
     assert Image.open(tmp_path / "contact-sheet.png").width > 500
 
 
 @pytest.mark.parametrize("data", ["", " ", "a" * 5000, "a\0b", "~nobody-at-all/x", os.devnull])
 def test_no_value_of_data_gives_a_traceback(data):
     with pytest.raises(tk.UserError, match="--data"):
-        find_source(data)
+        read(data)
 
 
 def test_flags_that_cannot_apply_are_refused():
     assert "--data is empty" in refusal("train_cifar.py", "--data", "")
-    with pytest.raises(tk.UserError, match="--label-column x does not apply to digits"):
-        find_source("digits", reading=Reading(label_column="x"))
+    with pytest.raises(tk.UserError, match="--label-table x does not apply to digits"):
+        read("digits", label_table="x")
+    assert read("digits", "--where label=3 --where label=8").index.classes == ("3", "8")
 
 
-def test_few_shot_splits_are_meta_train_and_meta_test_and_the_data_config_beats_the_folder(tmp_path):
+def test_few_shot_data_is_meta_tested_on_its_test_classes_and_the_data_config_beats_the_folder(tmp_path):
     splits = {"train": "abc", "val": "de", "test": "fg"}
     tree(
         tmp_path / "mini", *(f"{split}/{name}/{i}.png" for split in splits for name in splits[split] for i in range(4))
@@ -129,6 +145,6 @@ def test_few_shot_splits_are_meta_train_and_meta_test_and_the_data_config_beats_
     flags = ["--smoke", "-mc", "pn", "--max-steps", 1, "-o", "tasks=2|meta_test_tasks=2"]
     launch("train_meta.py", *flags, "--data", tmp_path / "mini", "-l", tmp_path / "a")
     config = results(tmp_path / "a", "run.json")["options"]["config"]
-    assert (config["meta_train_classes"], config["meta_test_classes"]) == (list("abc"), list("defg"))
+    assert (config["meta_train_classes"], config["meta_test_classes"]) == (list("abc"), list("fg"))
     launch("train_meta.py", *flags, "-dc", "digits", "--dataset-dir", tmp_path / "mini", "-l", tmp_path / "b")
     assert results(tmp_path / "b", "run.json")["data_identity"] == "digits"

@@ -20,14 +20,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from launching import free_port
-from layouts import add_to_tar, dataset, labelled, put, read, tree, warnings
+from layouts import add_to_tar, dataset, labelled, put, read, tree
 from PIL import Image
 from torchvision.datasets import CIFAR10, FashionMNIST, Omniglot
 
 from trainkit import DataOptions, UserError, load_splits, parse_options
-from trainkit.data.sources import find_source
-from trainkit.data.sources.listing import Reading
-from trainkit.data.sources.tables import read_hub
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 32, 32, 3), dtype=np.uint8)
 
@@ -77,7 +74,7 @@ def test_cifar_is_downloaded_and_then_found_by_its_contents(site, tmp_path, monk
 
     archive.unlink()
     assert parse_options(DataOptions, {}, argv=["--dataset-dir", str(root)]).data == str(root)
-    assert find_source(str(root)).identity == find_source(str(root / "cifar-10-batches-py")).identity == "cifar10"
+    assert read(root).index.identity == read(root / "cifar-10-batches-py").index.identity == "cifar10"
 
 
 def test_fashion_mnist_loads_from_a_mirror_or_a_folder_of_its_archives(site, tmp_path, monkeypatch):
@@ -90,13 +87,13 @@ def test_fashion_mnist_loads_from_a_mirror_or_a_folder_of_its_archives(site, tmp
             resources.append((file.name, md5(file.read_bytes())))
     monkeypatch.setattr(FashionMNIST, "resources", resources)
     monkeypatch.setattr(FashionMNIST, "mirrors", [site[1]])
-    downloaded = find_source("fashion-mnist", str(tmp_path / "sets"))
+    downloaded = read("fashion-mnist", dataset_dir=str(tmp_path / "sets"))
     monkeypatch.setattr(FashionMNIST, "mirrors", [site[1] + "gone/"])
     for file in site[0].iterdir():  # as Debian's copy is
         file.write_bytes(gzip.compress(gzip.decompress(file.read_bytes()), 1))
-    for source in (downloaded, find_source(str(site[0]))):
-        assert (source.train.items == PIXELS[:, :28, :28, 0]).all()
-        assert source.classes[source.val.labels[2]] == "Trouser"
+    for source in (downloaded, read(str(site[0]))):
+        assert (source.splits[0] == PIXELS[:, :28, :28, 0]).all()
+        assert source.index.classes[source.index.labels[6 + 2]] == "Trouser"
 
 
 def test_omniglot_pools_its_sets_and_knows_the_evaluation_classes(site, tmp_path, monkeypatch):
@@ -106,15 +103,15 @@ def test_omniglot_pools_its_sets_and_knows_the_evaluation_classes(site, tmp_path
                 archive.writestr(f"{name}/{alphabet}/character0{index // 2}/{index}.png", png(PIXELS[index]))
         monkeypatch.setitem(Omniglot.zips_md5, name, md5(file.read_bytes()))
     monkeypatch.setattr(Omniglot, "download_url_prefix", site[1])
-    source = find_source("omniglot", str(tmp_path / "sets"))
-    assert source.train.labels.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
-    assert source.unseen_classes == ("Angelic/character00", "Angelic/character01") == source.classes[:2]
+    source = read("omniglot", dataset_dir=str(tmp_path / "sets"))
+    assert source.index.labels.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert source.index.unseen_classes == ("Angelic/character00", "Angelic/character01") == source.index.classes[:2]
 
 
 def test_a_failed_download_names_the_way_out(tmp_path, monkeypatch):
     monkeypatch.setattr(CIFAR10, "url", f"http://127.0.0.1:{free_port()}/cifar.tar.gz")
     with pytest.raises(UserError, match=r"could not be downloaded .*--dataset-dir"):
-        find_source("cifar10", str(tmp_path))
+        read("cifar10", dataset_dir=str(tmp_path))
 
 
 def table(rows, labels):
@@ -139,8 +136,8 @@ def test_parquet_shards_load_with_their_class_names(accelerator, tmp_path):
 
 def test_plain_parquet_with_bytes_and_text_labels_loads_and_a_bad_row_is_named(accelerator, tmp_path, capsys):
     pq.write_table(pa.table({"image": [png(PIXELS[0]), b"junk"], "label": ["dog", "cat"]}), tmp_path / "all.parquet")
-    source = find_source(str(tmp_path))
-    assert (source.classes, source.train.labels.tolist()) == (("cat", "dog"), [1, 0])
+    source = read(str(tmp_path))
+    assert (source.index.classes, source.index.labels.tolist()) == (("cat", "dog"), [1, 0])
     assert len(load_splits(accelerator, DataOptions(data=str(tmp_path)), 32, training=False).train) == 1
     assert "row 1 of the train split" in capsys.readouterr().out
 
@@ -148,13 +145,13 @@ def test_plain_parquet_with_bytes_and_text_labels_loads_and_a_bad_row_is_named(a
 def test_a_hub_set_with_hidden_test_labels_is_not_scored_on_them(monkeypatch):
     hub = {"owner/set": {"train": table(PIXELS[:4], [0, 1, 1, 0]), "test": table(PIXELS[4:], [-1, -1])}}
     monkeypatch.setattr(datasets, "load_dataset", lambda name, cache_dir: hub[name])
-    source = find_source("owner/set")
-    assert (source.train.labels.tolist(), source.val) == ([0, 1, 1, 0], None)
+    source = read("owner/set")
+    assert (source.index.labels.tolist(), len(source.splits)) == ([0, 1, 1, 0], 1)
 
 
 def test_a_name_that_is_neither_folder_nor_hub_set_says_both():
     with pytest.raises(UserError, match="no folder here, and loading it from the hub failed"):
-        find_source("nobody/nothing")
+        read("nobody/nothing")
 
 
 def test_tables_of_images_take_the_flags_too(tmp_path):
@@ -169,13 +166,15 @@ def test_tables_of_images_take_the_flags_too(tmp_path):
         read(tmp_path, **flags)
 
 
-def test_configs_are_listed_and_chosen_on_the_disk_and_on_the_hub(tmp_path):
+def test_configs_are_listed_and_chosen_on_the_disk_and_on_the_hub(tmp_path, monkeypatch):
+    load = datasets.load_dataset
+    monkeypatch.setattr(datasets, "load_dataset", lambda _, *config, **more: load(str(tmp_path), *config, **more))
     for config, split in {"small": {1: "a", 2: "b"}, "large": {3: "a", 4: "b"}}.items():
         dataset(split, random.Random(0)).to_parquet(tmp_path / config / "train.parquet")
     configs = "".join(f"- config_name: {name}\n  data_files: {name}/train.parquet\n" for name in ("small", "large"))
     put(tmp_path / "README.md", f"---\nconfigs:\n{configs}---\n")
-    for reader in (read, lambda root, **flags: read_hub(str(root), root / ".cache", Reading(**flags))):
-        with pytest.raises(UserError, match=r"(small.*large|large.*small).*--hub-config"):
+    for reader in (read, lambda root, **flags: read("owner/set", **flags)):
+        with pytest.raises(UserError, match=r"(?s)(?=.*small)(?=.*large).*--hub-config"):
             reader(tmp_path)
         assert labelled(reader(tmp_path, hub_config="large")) == [{3: "a", 4: "b"}]
 
@@ -186,7 +185,7 @@ def test_paths_in_parquet_start_from_the_table_and_evaluation_data_is_not_traine
     with pytest.raises(UserError, match="--train-split"):
         read(tmp_path)
     source = read(tmp_path, train_split="validation")
-    assert (source.classes, labelled(source)) == (("9", "10"), [{1: "10", 0: "9"}])
+    assert (source.index.classes, labelled(source)) == (("9", "10"), [{1: "10", 0: "9"}])
 
 
 @pytest.mark.parametrize("version", ["10-python", "100-python", "10-binary", "100-binary", "10-trap"])
@@ -216,8 +215,8 @@ def test_cifar_archives_are_read_where_they_lie_and_run_no_code(tmp_path, versio
             read(archive)
         return
     for source in (read(archive), read(tmp_path)):
-        assert (source.train.items == pixels[:2]).all() and (source.val.items == pixels[2:]).all()
-        assert (source.classes, source.train.labels.tolist()) == (("cat", "dog"), [1, 0])
+        assert (source.splits[0] == pixels[:2]).all() and (source.splits[1] == pixels[2:]).all()
+        assert (source.index.classes, source.index.labels.tolist()) == (("cat", "dog"), [1, 0, 1])
     assert list(tmp_path.iterdir()) == [archive]
 
 
@@ -228,5 +227,5 @@ def test_a_table_of_images_is_divided_by_its_split_column_and_variants_of_a_spli
     assert labelled(read(tmp_path / "one", eval_split="test")) == [{1: "cat", 3: "dog"}, {2: "dog", 5: "cat"}]
     for name, split in {"train-00": {1: "a", 2: "b"}, "train_extra-00": {3: "a"}}.items():
         dataset(split, random.Random(0)).to_parquet(tmp_path / "two" / f"{name}.parquet")
-    assert "--train-split" in warnings(read(tmp_path / "two"))[0]
-    assert labelled(read(tmp_path / "two", train_split="train")) == [{1: "a", 2: "b"}]
+    assert labelled(read(tmp_path / "two")) == [{1: "a", 2: "b"}]
+    assert labelled(read(tmp_path / "two", train_split="train_extra")) == [{3: "a"}]

@@ -9,15 +9,13 @@ import layouts
 import numpy as np
 import pytest
 import torch
-from layouts import labelled, png, put, read, tree, warnings
+from layouts import choices, index_of, labelled, png, put, read, tree
 from PIL import Image
 from scipy.stats import binomtest
 from sklearn.datasets import load_digits
 
 import trainkit as tk
 from trainkit.data.__main__ import main as show
-from trainkit.data.leaks import find_groups
-from trainkit.data.sources.listing import Reading
 from trainkit.run.accuracy import interval
 
 FOLDER_WRITERS = [*layouts.WRITERS[:6], layouts.lists_of_paths]
@@ -91,16 +89,14 @@ def test_a_list_is_a_split_and_one_that_repeats_the_folders_changes_nothing(tmp_
     tree(tmp_path, *PETS)
     for name, text in files.items():
         put(tmp_path / name, text)
-    assert (labelled(read(tmp_path)), warnings(read(tmp_path))) == (expected, [])
+    assert labelled(read(tmp_path)) == expected
 
 
 @pytest.mark.parametrize(
     ("name", "text"),
     [
         ("blurred.txt", "b.png\nc.png\n"),
-        ("images.txt", "1 cat/b.png\n2 dog/c.png\n3 dog/d.png\n"),
-        ("coco.json", json.dumps({"images": [{"id": 1, "file_name": name} for name in PETS]})),
-        ("partition.csv", "file,partition\nb.png,0\nc.png,1\nd.png,0\n"),
+        ("marks.xml", "<a><b>b.png</b><b>c.png</b></a>"),
         ("corrected.csv", "file,label\nb.png,dog\nc.png,cat\n"),
         ("latin.csv", b"file,label\nb.png,caf\xe9\nc.png,x\n"),
         ("sheet.xlsx", b"PK"),
@@ -108,10 +104,15 @@ def test_a_list_is_a_split_and_one_that_repeats_the_folders_changes_nothing(tmp_
 )
 def test_whatever_else_names_the_images_stops_a_classifier(accelerator, tmp_path, name, text):
     put(tree(tmp_path, *PETS) / name, text)
-    with pytest.raises(tk.UserError, match=f"{name} speaks of the images.*--label-table"):
+    with pytest.raises(tk.UserError, match=name):
         tk.load_data(accelerator, tk.DataRequest(str(tmp_path)), 4, labelled=True)
-    assert len(tk.load_data(accelerator, tk.DataRequest(str(tmp_path)), 4).train) == 2
-    assert warnings(read(tmp_path, label_table="none")) == []
+    assert len(tk.load_data(accelerator, tk.DataRequest(str(tmp_path)), 4).train) == 3
+    assert labelled(read(tmp_path, label_table="none")) == WHOLE
+
+
+def test_splits_with_unknown_names_are_named_by_flags(tmp_path):
+    put(tree(tmp_path, *PETS) / "parts.csv", "file,partition\na 1.png,0\nb.png,1\nc.png,0\nd.png,1\n")
+    assert [labelled(read(tmp_path, flags)) for flags in choices(tmp_path, "which split")] == [HALVES, WHOLE]
 
 
 def test_a_name_beats_a_tasks_number_and_two_possible_joins_are_an_error(tmp_path):
@@ -120,13 +121,7 @@ def test_a_name_beats_a_tasks_number_and_two_possible_joins_are_an_error(tmp_pat
     table = put(tmp_path / "export.csv", f"id,image,choice\n{rows}")
     assert labelled(read(tmp_path)) == [dict(enumerate("xxyy"))]
     put(table, table.read_text().replace("0a1b2c3d-", "other_"))
-    assert "'id' and 'image' could both name images" in warnings(read(tmp_path))[0]
-
-
-def test_folders_at_mixed_depths_can_each_be_a_class(tmp_path):
-    tree(tmp_path, "plant/0.png", "animal/cat/1.png", "animal/dog/big/2.png")
-    assert "--class-depth 3" in warnings(read(tmp_path))[0]
-    assert labelled(read(tmp_path, class_depth=3)) == [{0: "plant", 1: "animal/cat", 2: "animal/dog/big"}]
+    assert "--image-column id" in choices(tmp_path, "'id' and 'image' of export.csv could both name images")
 
 
 def with_labels(root, values, column="label", **flags):
@@ -172,21 +167,22 @@ def test_several_labels_in_rows_in_columns_and_in_parquet_are_the_same(accelerat
 )
 def test_names_with_spaces_a_few_grades_and_class_numbers_stay_classes(tmp_path, values):
     source = with_labels(tmp_path, values)
-    assert (labelled(source), warnings(source)) == ([dict(enumerate(values))], [])
+    assert labelled(source) == [dict(enumerate(values))]
 
 
 @pytest.mark.parametrize(
     ("values", "column", "cause"),
     [
-        ([f"{number / 7:.2f}" for number in range(30)], "target", "measurements"),
+        ([f"{number / 7 + 0.05:.2f}" for number in range(30)], "target", "measurements"),
         ([number // 2 for number in range(60)], "age", "measurements"),
         ([f"masks/{number}.png" for number in range(9)], "label", "masks"),
         (["sea", "lion", "sea lion"], "label", "--label-kind several"),
     ],
 )
 def test_other_labels_are_named_and_a_flag_settles_it(tmp_path, values, column, cause):
-    (line,) = warnings(with_labels(tmp_path, values, column))
-    assert cause in line and warnings(read(tmp_path, label_kind="classes")) == []
+    with pytest.raises(tk.UserError, match=cause):
+        with_labels(tmp_path, values, column)
+    assert labelled(read(tmp_path, label_kind="classes")) == [dict(enumerate(map(str, values)))]
 
 
 def photo(seed, side=64):
@@ -202,11 +198,26 @@ def save(image, path, **settings):
 def test_masks_are_known_by_their_pixels_and_not_by_their_folders_name(tmp_path):
     for number in range(6):
         save(photo(number), tmp_path / "one" / "scans" / f"{number}.jpg")
-        save(photo(number).convert("L").point(lambda x: x > 128), tmp_path / "one" / "truth" / f"{number}_seg.png")
+        save(photo(number).convert("L").point(lambda x: x > 128), tmp_path / "one" / "drawn" / f"{number}.png")
         save(photo(number), tmp_path / "two" / "no_mask" / f"{number}.jpg")
         save(photo(number + 9), tmp_path / "two" / "mask" / f"{number}.jpg")
-    assert "truth looks like the masks of scans" in warnings(read(tmp_path / "one"))[0]
-    assert warnings(read(tmp_path / "two")) == []
+    assert choices(tmp_path / "one", "pair up", label_column="none")[0] == "--where folder1=scans"
+    assert read(tmp_path / "two").index.classes == ("mask", "no_mask")
+
+
+def test_versions_of_the_same_photos_are_no_classes(tmp_path):
+    for number in range(12):
+        for version, mode in {"bw": "L", "original": "RGB"}.items():
+            save(photo(number).convert(mode), tmp_path / version / "ab"[number % 2] / f"{number}.jpg")
+    found = read(tmp_path, choices(tmp_path, "pair up")[0])
+    assert found.index.classes == ("a", "b") and all("original" in file for file in found.splits[0])
+
+
+def test_prediction_leaves_masks_out_too(tmp_path):
+    tree(tmp_path, "1.png", "1_mask.png", "2.png", "2_mask.png")
+    with pytest.raises(tk.UserError, match="pair up"):
+        tk.load_unlabelled(str(tmp_path), 4, where=[])
+    assert [file.name for file in tk.load_unlabelled(str(tmp_path), 4, where=["suffix="]).items] == ["1.png", "2.png"]
 
 
 @pytest.mark.parametrize("gib", [0, 1])
@@ -241,7 +252,7 @@ def test_distinct_digits_are_no_copies(tmp_path, side):
             Image.fromarray((15 * digits.images[number]).astype("uint8")).resize((side, side)),
             tmp_path / f"{number}.png",
         )
-    assert find_groups(read(tmp_path)) is None
+    assert index_of(tmp_path).groups is None
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet"])
@@ -250,11 +261,24 @@ def test_a_group_stays_on_one_side_of_our_split(accelerator, tmp_path, form):
     if form == "csv":
         rows = [row | {"image": put(tmp_path / f"{at}.png", row["image"]).name} for at, row in enumerate(rows)]
     layouts.write_table(tmp_path / f"train.{form}", rows, random.Random(0))
-    assert "--group-column 'Patient ID'" in warnings(read(tmp_path))[0]
-    data = tk.load_data(accelerator, tk.DataRequest(str(tmp_path), reading=Reading(group_column="Patient ID")), 4)
+    data = tk.load_data(accelerator, tk.DataRequest(str(tmp_path)), 4)
     assert (data.val.pixels[:, 0, 0, 0] // 4).unique(return_counts=True)[1].tolist() == [4] * 4
     with pytest.raises(tk.UserError, match="--group-column ward"):
         read(tmp_path, group_column="ward")
+    assert index_of(tmp_path, group_column="none").groups is None
+
+
+def test_of_nested_groups_the_outer_is_used_and_unrelated_ones_stop(tmp_path):
+    tree(tmp_path, *(f"{at}.png" for at in range(24)))
+    rows = [
+        dict(file=f"{at}.png", label=at % 2, lesion_id=at // 2, patient=at // 6, age_group=at % 5) for at in range(24)
+    ]
+    layouts.write_table(tmp_path / "labels.csv", rows, random.Random(0))
+    assert len(set(index_of(tmp_path).groups)) == 4
+    layouts.write_table(
+        tmp_path / "labels.csv", [row | {"session": at % 3} for at, row in enumerate(rows)], random.Random(0)
+    )
+    assert "--group-column patient" in choices(tmp_path, "which column names the groups")
 
 
 @pytest.mark.parametrize(("right", "count"), [(32, 34), (0, 9), (9, 9), (500, 1000)])

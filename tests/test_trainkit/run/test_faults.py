@@ -24,11 +24,10 @@ from launching import (
     results,
     wait_until,
 )
-from layouts import dataset, labelled, png, put
+from layouts import dataset, index_of, labelled, png, put, read
 from PIL import Image
 
 import trainkit as tk
-from trainkit.data.sources import find_source
 from trainkit.launch.environment import Launcher
 from trainkit.run.metrics import start_logs, stream_rows
 from trainkit.store.pictures import plot_curves
@@ -48,9 +47,9 @@ def data(digit_folders, tmp_path):
 @pytest.fixture(scope="module")
 def split(digit_folders):
     """The paths of the training images and of the held-out ones, below the data's folder."""
-    listing = find_source(str(digit_folders)).train
-    parts = tk.hold_out(torch.tensor(listing.labels))
-    return [[os.path.relpath(listing.items[row], digit_folders) for row in part.tolist()] for part in parts]
+    index = index_of(digit_folders)
+    names = np.array(index.names.tobytes().decode().split("\0")[:-1])
+    return [names[index.trained].tolist(), names[~index.trained].tolist()]
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +113,7 @@ def test_files_that_go_or_come_during_a_run_cost_only_themselves(data, split, tm
     (data / split[0][0]).unlink()
     put(data / "new class" / "1.png", png(1))
     output = launch(*flags, "--max-steps", 24)
-    assert "resuming from step 4" in output and "1 images are new" in output
+    assert "resuming from step 4" in output and "own list of 300 images" in output
     assert (results(tmp_path / "run")["bad_images"], results(tmp_path / "run")["examples"]) == (2, len(split[1]) - 1)
     launch(*flags, "--max-steps", 30, "--data", data.rename(tmp_path / "moved"))
     assert results(tmp_path / "run")["bad_images"] == 2
@@ -233,7 +232,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(accelerator, tmp_path, mo
         shutil.rmtree(cache)
         cache.touch()
     assert torch.equal(tk.load_splits(accelerator, options, 4).train.pixels, pixels)
-    assert labelled(find_source(options.data)) == [shades]
+    assert labelled(read(options.data)) == [shades]
 
 
 def test_damaged_tokens_are_encoded_again_and_an_unwritable_cache_is_done_without(tokenizer, tmp_path):
@@ -324,13 +323,13 @@ def test_a_long_log_is_cut_and_plotted_in_bounded_memory(tmp_path):
 
 
 def test_a_large_folder_is_measured_once_until_it_changes(data, monkeypatch):
-    monkeypatch.setattr("trainkit.data.sources.scan.MANY_FILES", 100)
-    first = find_source(str(data))
+    monkeypatch.setattr("trainkit.data.files.MANY_FILES", 100)
+    first = read(data).index
     with monkeypatch.context() as patch:
-        patch.setattr("trainkit.data.sources.scan._measure", None)
-        assert find_source(str(data)).identity == first.identity
+        patch.setattr("trainkit.data.files._measure", None)
+        assert read(data).index.revision == first.revision
     cut(data / "0" / "0.png")
-    assert find_source(str(data)).identity != first.identity
+    assert read(data).index.revision != first.revision
 
 
 def test_a_run_with_its_evaluation_split_elsewhere_survives_a_lost_file(data, digit_folders, tmp_path):
@@ -342,3 +341,15 @@ def test_a_run_with_its_evaluation_split_elsewhere_survives_a_lost_file(data, di
     larger = shutil.copytree(digit_folders, tmp_path / "larger")
     put(larger / "0" / "new.png", png(1))
     assert "resuming" not in launch(*words, "--data", larger, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("form", ["files", "parquet"])
+def test_a_resume_and_a_score_on_the_runs_own_data_list_nothing(data, tmp_path, form):
+    if form == "parquet":
+        data = tmp_path / "table"
+        dataset({shade: "ab"[shade % 2] for shade in range(80)}, random.Random(0)).to_parquet(data / "train.parquet")
+    launch(*CIFAR, "--data", data, "--stop-after", 1, "--output-dir", run := tmp_path / "run")
+    unable = "import trainkit.data as d; d.loading.list_folder = d.loading.choose_roles = d.index.checksums_of = None"
+    launch("train_cifar.py", "--output-dir", run, prelude=unable)
+    launch("train_cifar.py", "--eval-only", "--init-from", run, "--output-dir", tmp_path / "score", prelude=unable)
+    assert results(tmp_path / "score")["loss"] == pytest.approx(results(run)["loss"], rel=1e-5)

@@ -78,7 +78,7 @@ class Draws(Dataset):
 
 def test_each_example_has_its_own_draws_from_every_generator_in_each_epoch():
     def items(step, processes):
-        examples = tk.data.torch_datasets.as_examples(Draws(), collate_fn=list)
+        examples = tk.data.sets.as_examples(Draws(), collate_fn=list)
         shares = [Shares(examples, tk.TrainOptions(batch_size=12), rank, processes)[step] for rank in range(processes)]
         return [item for share in shares for item in share.micro_batches[0]]
 

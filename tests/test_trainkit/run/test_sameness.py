@@ -6,21 +6,19 @@ import shutil
 import pytest
 import torch
 from launching import launch, results
-from layouts import dataset
+from layouts import dataset, index_of
 from PIL import Image
 from torch import nn
 
 import trainkit as tk
-from trainkit.data.finding import has_identity
-from trainkit.data.roster import roster_of
-from trainkit.data.sources import find_source
+from trainkit.old_runs import has_identity
 
 # Without --smoke, so that it finds its default folder.
 TEMPLATE = ["template.py", "--image-size", 8, "--width", 4, "--batch-size", 32, "--max-steps", 4]
 
 
 def fingerprint(path):
-    return roster_of(find_source(str(path))).fingerprint
+    return index_of(path).fingerprint
 
 
 @pytest.fixture
@@ -56,8 +54,8 @@ def test_a_label_changes_the_fingerprint(data):
 
 
 def test_a_row_outside_a_large_tables_sample_counts_by_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("trainkit.data.roster.FEW", 4)
-    monkeypatch.setattr("trainkit.data.sources.scan.SAMPLE", 2)
+    monkeypatch.setattr("trainkit.data.index.FEW", 4)
+    monkeypatch.setattr("trainkit.data.index.SAMPLE", 2)
     for name, middle in {"a": 0, "b": 77}.items():
         dataset(dict.fromkeys([1, 2, middle, 3, 4], "x"), random.Random(0)).to_parquet(
             tmp_path / name / "train.parquet"

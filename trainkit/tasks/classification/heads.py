@@ -11,7 +11,7 @@ from torch import Tensor
 
 from models.classifier import Classifier
 from trainkit.data.bad_images import Tally
-from trainkit.data.screening import drop_unreadable
+from trainkit.data.batches import drop_unreadable
 from trainkit.data.sets import Batch, ImageData, ImageSet
 from trainkit.errors import say
 from trainkit.launch.devices import to_device

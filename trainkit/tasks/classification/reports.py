@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from trainkit.data.images import Encoded
+from trainkit.data.roles import as_class
 from trainkit.data.sets import ImageSet
-from trainkit.data.sources.label_kinds import as_class
 from trainkit.errors import rank, say
 from trainkit.store.files import as_cell, replacing
 from trainkit.store.pictures import new_figure, plot_captioned, save_figure, short_label

@@ -15,9 +15,9 @@ from PIL.Image import Resampling
 from torch import Tensor
 
 from models.meta import MetaConfig
-from trainkit.data.finding import DataRequest
+from trainkit.data.index import DataRequest
 from trainkit.data.loading import load_data
-from trainkit.data.sources.named import NAMES, sets_in
+from trainkit.data.named import NAMES, sets_in
 from trainkit.errors import UserError, blame
 from trainkit.tasks.meta.config import Recipe
 

@@ -13,16 +13,16 @@ from torch import Tensor
 from models.triplane.cameras import Rig, check_camera, share_in_box
 from models.triplane.model import TriplaneConfig
 from models.triplane.scene import scene_cameras, trace_scene
+from trainkit.data.columns import READING_FLAGS
+from trainkit.data.files import is_image, walk
 from trainkit.data.images import Encoded, Framing, open_image, read_square
 from trainkit.data.sets import hold_out
-from trainkit.data.sources.listing import READING_FLAGS
-from trainkit.data.sources.scan import is_image, walk
 from trainkit.errors import UserError, blame, say, say_once
 from trainkit.launch.devices import to_device
 from trainkit.seeds import generator
 
 SCENE_VIEWS = 100
-NOT_FOR_VIEWS = (*READING_FLAGS, "dataset_dir", "workers", "max_bad_share")  # common options, to omit
+NOT_FOR_VIEWS = (*READING_FLAGS, "bands", "dataset_dir", "workers", "max_bad_share")  # common options, to omit
 
 
 @dataclass(frozen=True)

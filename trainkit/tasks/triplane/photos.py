@@ -13,9 +13,8 @@ from PIL import ExifTags, Image
 
 from models.triplane.cameras import Rig, orbit_cameras
 from models.triplane.scene import trace_table
-from trainkit.data.images import HEIC, BadImage, can_read_heic, open_image
-from trainkit.data.sources.folders import GET_HEIF
-from trainkit.data.sources.scan import is_image, walk
+from trainkit.data.files import is_image, walk
+from trainkit.data.images import GET_HEIF, HEIC, BadImage, can_read_heic, open_image
 from trainkit.errors import UserError, blame, import_extra, say
 from trainkit.store.files import checksum, digest
 from trainkit.tasks.triplane.views import mask_in, read_mask

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
+from trainkit.data.files import is_image, walk
 from trainkit.data.images import EXTENSIONS
 from trainkit.data.sets import hold_out
-from trainkit.data.sources.scan import is_image, walk
 from trainkit.errors import UserError, blame, counted, say
 from trainkit.tasks.triplane.colmap import find_model, with_sightings
 from trainkit.tasks.triplane.views import BAD_JSON, Frame, View, ViewReading, open_views

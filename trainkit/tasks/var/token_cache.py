@@ -20,7 +20,7 @@ from tqdm import tqdm
 from models.vqvae import VQVAE
 from trainkit.data.bad_images import Tally, replace_bad
 from trainkit.data.batches import Noise, usable_workers
-from trainkit.data.images import BadImage, open_image
+from trainkit.data.images import BadImage, read_square
 from trainkit.data.sets import ImageData, ImageSet
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.job import on_main
@@ -95,7 +95,7 @@ class _Views(Dataset):
 
     def fault(self, index: int) -> tuple[str, str] | None:
         try:
-            open_image(self.images.items[int(self.images.rows[index])])
+            read_square(self.images.items[int(self.images.rows[index])], self.images.framing)
         except BadImage as error:
             return error.name, error.reason
         return None

@@ -10,9 +10,8 @@ from models.distances import frechet_distance, gaussian_of
 from models.pixels import psnr, squared_errors, ssim, to_pixels
 from models.var_recipe import code_usage
 from models.vqvae import VQVAE
-from trainkit.data.batches import eval_loader
+from trainkit.data.batches import drop_unreadable, eval_loader
 from trainkit.data.loading import load_data
-from trainkit.data.screening import drop_unreadable
 from trainkit.errors import UserError
 from trainkit.launch.options import was_typed
 from trainkit.run.folder import finish_job

@@ -1,0 +1,298 @@
+"""The Index of what a run trains on and holds out. A new run decides it once, and all later work reads it."""
+
+import hashlib
+import io
+import json
+import os
+import zlib
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+from safetensors import SafetensorError, safe_open
+
+from trainkit.data.arrow import ArrowImages, images_in, open_shards
+from trainkit.data.bad_images import ALWAYS_ALLOWED
+from trainkit.data.columns import Reading
+from trainkit.data.files import SAMPLE, Files, measure, spread
+from trainkit.data.images import Encoded, Item, Items
+from trainkit.data.named import read_published
+from trainkit.data.roles import has_several
+from trainkit.data.sets import hold_out
+from trainkit.errors import UserError, blame, say_once
+from trainkit.launch.options import DataOptions
+from trainkit.store.files import digest, replacing, with_tuples
+
+INDEX = "roster.safetensors"  # in the run folder
+FEW = 2**14  # a split of up to this many images has every one's checksum, and a larger one a sample's
+PIECE = 2**14  # bytes read from the start, the middle and the end of a file, at least
+PIECES = 2**28  # bytes that the images share for each of the three, so that those of a small dataset are read whole
+
+
+@dataclass(frozen=True)
+class Index:
+    """Each array has an entry for each image: those of the training split, then those of any evaluation split."""
+
+    identity: str  # a published dataset's name, or else the fingerprint that the run began with
+    classes: tuple[str, ...]  # empty for unlabelled images
+    unseen_classes: tuple[str, ...]  # those that are reserved for few-shot evaluation
+    first_split: int  # images in the training split
+    names: np.ndarray  # as in Files.packed, of the splits that are files
+    sizes: np.ndarray  # 0 where it is not known
+    labels: np.ndarray
+    checksums: np.ndarray  # 0 where it was not taken
+    trained: np.ndarray  # false for what is evaluated on
+    piece: int = PIECE
+    groups: np.ndarray | None = None  # a number that copies and the rows of one group share
+    sources: tuple[dict[str, Any], ...] = ()  # of each split: its Table's, with the `flag` that says where it lies
+    rows: np.ndarray | None = None  # of its source, for the splits that are not files
+    revision: str = ""  # changes whenever a file is touched, which a sample of checksums can miss
+
+    @property
+    def leaked(self) -> np.ndarray | None:
+        """The evaluation images whose group is trained on."""
+        return None if self.groups is None else ~self.trained & np.isin(self.groups, self.groups[self.trained])
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the images' contents, order, labels and splits, and not of their names, place or times."""
+        arrays = self.sizes, self.labels, self.checksums, self.trained
+        return digest(self.classes, self.unseen_classes, [hashlib.sha256(each.data).hexdigest() for each in arrays])
+
+
+@dataclass(frozen=True)
+class DataRequest:
+    """All that loading a dataset depends on. The first fields are those of DataOptions."""
+
+    data: str
+    dataset_dir: str | None = None
+    reading: Reading = field(default_factory=Reading)
+    white_level: int | None = None
+    max_device_gib: float = DataOptions.max_device_gib
+    max_bad_share: float = DataOptions.max_bad_share
+    asked_for_workers: bool = False
+    bands: str | None = None
+    index: Index | None = None  # on the main process: that of a run which is resumed, or of a model which is scored
+    is_own: bool = False  # whether `data` is meant to be that run's
+    resumes: bool = False
+
+    def place(self, flag: str) -> str:
+        """Where the split of this flag lies. Its path is looked for inside the data first."""
+        path = getattr(self.reading, flag, None) or ""
+        inside = os.path.join(os.path.expanduser(self.data), path)
+        return inside if path and os.path.exists(inside) else path or self.data
+
+
+def item_checksum(item: Item, piece: int = PIECE) -> int:
+    """Of an image file's size and three pieces. 0 for a file that is gone, and negative for decoded pixels."""
+    if isinstance(item, np.ndarray):
+        return -1 - zlib.crc32(item.tobytes())
+    try:
+        with io.BytesIO(item.content) if isinstance(item, Encoded) else open(item, "rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            hashed = hashlib.blake2b(str(size).encode(), digest_size=7)
+            for start in range(0, size, piece) if size <= 3 * piece else (0, size // 2, size - piece):
+                file.seek(start)
+                hashed.update(file.read(piece))
+    except OSError:
+        return 0
+    return int.from_bytes(hashed.digest()) + 1
+
+
+def checksums_of(splits: Sequence[Items], piece: int) -> np.ndarray:
+    found = [np.zeros(len(items), np.int64) for items in splits]
+    for checksums, items in zip(found, splits, strict=True):
+        for index in range(len(items)) if len(items) <= FEW else spread(len(items), SAMPLE).tolist():
+            checksums[index] = item_checksum(items[index], piece)
+    return np.concatenate(found)
+
+
+def select(items: Any, rows: np.ndarray) -> Items:
+    if isinstance(items, list):
+        return [items[row] for row in rows]
+    return items[rows] if isinstance(items, np.ndarray) else items.take(rows)
+
+
+def measured(splits: Sequence[Items], sources: Sequence[dict[str, Any]]) -> tuple[np.ndarray, str]:
+    """The images' sizes, and their revision."""
+    found = []
+    for items, source in zip(splits, sources, strict=True):
+        if isinstance(items, ArrowImages):
+            found.append((items.sizes(), digest(items.revision, source, hashlib.sha256(items.rows.data).hexdigest())))
+        else:
+            found.append(
+                measure(items) if isinstance(items, Files) else (np.zeros(len(items), np.int64), digest(source))
+            )
+    return np.concatenate([sizes for sizes, _ in found]), digest([revision for _, revision in found])
+
+
+def new_index(
+    splits: Sequence[Items],
+    sources: Sequence[dict[str, Any]],
+    rows: np.ndarray,
+    labels: np.ndarray,
+    classes: Sequence[str],
+    unseen: Sequence[str] = (),
+    piece: int | None = None,
+) -> Index:
+    """Before any images are held out."""
+    sizes, revision = measured(splits, sources)
+    piece = piece or max(PIECE, PIECES // len(labels))
+    return Index(
+        identity="",
+        classes=tuple(classes),
+        unseen_classes=tuple(unseen),
+        first_split=len(splits[0]),
+        names=np.frombuffer(b"".join(items.packed for items in splits if isinstance(items, Files)), np.uint8),
+        sizes=sizes,
+        labels=labels.astype(np.int64, copy=False),
+        checksums=checksums_of(splits, piece),
+        trained=np.arange(len(labels)) < len(splits[0]),
+        piece=piece,
+        sources=tuple(sources),
+        rows=None if all(isinstance(items, Files) for items in splits) else rows,
+        revision=revision,
+    )
+
+
+def with_held_out(index: Index, groups: np.ndarray | None) -> Index:
+    """Without an evaluation split, a tenth of each class's groups is held out."""
+    trained = index.trained.copy()
+    if trained.all():
+        strata = torch.from_numpy(0 * index.labels if has_several(index.classes) else index.labels)  # most are rare
+        held = hold_out(strata, groups)[1]
+        trained[(held if len(held) else hold_out(strata)[1]).numpy()] = False
+    index = replace(index, trained=trained, groups=groups)
+    return replace(index, identity=index.identity or index.fingerprint)
+
+
+def open_items(index: Index, request: DataRequest) -> list[Items]:
+    """Each split's images, wherever the request says that they lie now. No folder is listed."""
+    splits: list[Items] = []
+    opened: dict[str, Any] = {}
+    names = index.names.tobytes()
+    for source, span in zip(index.sources, np.split(np.arange(len(index.labels)), [index.first_split]), strict=False):
+        place = request.place(source["flag"])
+        if source["kind"] == "files":
+            files = Files(Path(place).expanduser(), names)
+            splits.append(Files(files.root, names[: files.starts[len(span)]]))
+            names = names[files.starts[len(span)] :]
+            continue
+        if (key := digest(source)) not in opened and source["kind"] == "named":
+            table = read_published(
+                os.path.join(place, source["file"]) if "file" in source else place, request.dataset_dir
+            )
+            opened[key] = table.items if table and table.source["name"] == source["name"] else []
+        elif key not in opened:
+            opened[key] = images_in(*open_shards(source, place, request.dataset_dir), source, place)
+        if index.rows is None or index.rows[span].max() >= len(opened[key]):
+            raise UserError(f"{place} is not the data that the run began with")
+        splits.append(select(opened[key], index.rows[span]))
+    return splits
+
+
+@dataclass(frozen=True)
+class Match:
+    """A run's images, found again."""
+
+    index: Index  # with today's sizes and checksums
+    splits: list[Items]
+    changed: list[int]  # positions whose size or bytes differ
+    changed_share: float  # estimated from the checksums' sample
+
+    def is_mostly_same(self, share: float) -> bool:
+        few = len(self.changed) <= ALWAYS_ALLOWED and self.changed_share < 0.5
+        return few or self.changed_share <= share
+
+
+def find_again(kept: Index, request: DataRequest) -> Match | None:
+    """None if most of the images are not where the Index has them. Their bytes are read only if one was touched."""
+    try:
+        splits = open_items(kept, request)
+    except UserError:
+        return None
+    files = [items[at] for items in splits if isinstance(items, Files) for at in spread(len(items), SAMPLE)]
+    if not splits or 2 * sum(map(os.path.exists, files)) < len(files):
+        return None
+    sizes, revision = measured(splits, kept.sources)
+    if revision == kept.revision:
+        return Match(kept, splits, [], 0.0)
+    sizes = np.where(sizes != 0, sizes, kept.sizes)
+    checksums = checksums_of(splits, kept.piece)
+    compared = (checksums != 0) & (kept.checksums != 0)
+    other_bytes = compared & (checksums != kept.checksums)
+    other_size = (kept.sizes != 0) & (sizes != kept.sizes)
+    share = max(other_bytes.sum() / max(1, compared.sum()), other_size.mean())
+    index = replace(kept, sizes=sizes, checksums=np.where(checksums != 0, checksums, kept.checksums), revision=revision)
+    return Match(index, splits, np.flatnonzero(other_bytes | other_size).tolist(), float(share))
+
+
+def has_same_images(kept: Index, today: Index) -> bool:
+    """In the same order and splits, under whatever names."""
+    is_as_long = (kept.first_split, len(kept.labels), kept.piece) == (today.first_split, len(today.labels), today.piece)
+    return (
+        is_as_long
+        and (kept.checksums == today.checksums).all()
+        and ((kept.sizes == today.sizes) | (kept.sizes == 0)).all()
+    )
+
+
+def _seal(arrays: dict[str, np.ndarray], facts: str) -> str:
+    value = zlib.crc32(facts.encode())
+    for name in sorted(arrays):
+        value = zlib.crc32(np.ascontiguousarray(arrays[name]).data, value)
+    return str(value)
+
+
+def save_index(index: Index, folder: Path) -> None:
+    arrays = {name: value for name, value in vars(index).items() if isinstance(value, np.ndarray)}
+    facts = json.dumps({name: value for name, value in vars(index).items() if name not in arrays and value is not None})
+    with replacing(folder / INDEX) as draft, blame(f"cannot write {folder / INDEX}", SafetensorError):
+        safetensors.numpy.save_file(arrays, draft, metadata={"facts": facts, "checksum": _seal(arrays, facts)})
+
+
+def read_index(folder: Path) -> Index | None:
+    """None if there is none, or a damaged one."""
+    path = folder / INDEX
+    if not path.exists():
+        return None
+    with suppress(OSError, ValueError, KeyError, TypeError, SafetensorError):
+        arrays: dict[str, Any] = safetensors.numpy.load_file(path)
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata()
+        if metadata["checksum"] == _seal(arrays, metadata["facts"]):
+            return Index(**arrays, **with_tuples(json.loads(metadata["facts"])))
+    say_once(f"warning: {path} is damaged, so the data must be as it was when the run began")
+    return None
+
+
+def trained_on(kept: Index, items: Items, positions: Iterable[int] | None = None) -> np.ndarray | None:
+    """Which of `items`, or of those at `positions`, the run trained on. None if its Index cannot tell.
+
+    An image is known by its bytes, or, where the run took no checksum of its file, by that file's name and size.
+    """
+    unsampled = kept.trained & (kept.checksums <= 0)
+    by_name = unsampled.any() and len(kept.names) and isinstance(items, Files)
+    if unsampled.any() and not by_name and positions is None:
+        return None
+    checksums = set(kept.checksums[kept.trained].tolist()) - {0}
+    found = np.zeros(len(items), bool)
+    for index in range(len(items)) if positions is None else positions:
+        found[index] = item_checksum(items[index], kept.piece) in checksums
+    if by_name and positions is None and isinstance(items, Files):
+        names = kept.names.tobytes().split(b"\0")
+        known = {(os.path.basename(names[index]), kept.sizes[index]) for index in np.flatnonzero(unsampled)}
+        pairs = zip(items.relative(), measure(items)[0], strict=True)
+        found |= [(os.fsencode(os.path.basename(name)), size) in known for name, size in pairs]
+    return found
+
+
+def files_fingerprint(files: Sequence[str | Path]) -> str:
+    """The fingerprint of a dataset of your own, from its files in the order in which it reads them."""
+    rows = np.arange(len(files))
+    return with_held_out(new_index([list(files)], [{}], rows, 0 * rows, ()), None).fingerprint
