@@ -123,7 +123,9 @@ def main() -> None:
     parser.add_argument("--data", default="fashion-mnist", help="a dataset that is on this machine already")
     parser.add_argument("--methods", nargs="+", default=METHODS, help="the first is the baseline")
     parser.add_argument("--width", type=int, default=32, help="channels of the first stage; ResNet-18 has 64")
-    parser.add_argument("--ddp-bucket-cap-mb", type=float, help="for every method; by default DDP's 25")
+    parser.add_argument(
+        "--ddp-bucket-cap-mb", type=float, help="for every method; by default 2 if quantised, and else 25"
+    )
     parser.add_argument("--batch-size", type=int, default=64, help="over both processes")
     parser.add_argument("--lr", type=float, default=0.03, help="the first learning rate")
     parser.add_argument("--steps", type=int, default=300, help="in a run")

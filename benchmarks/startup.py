@@ -21,6 +21,7 @@ from trainkit.data.loading import read_table
 
 TEMPLATE = Path(__file__).parents[1] / "scripts" / "template.py"
 CLASSES = 100
+DIFFERENT = 10  # images in a class, since a dataset of nothing but copies has none to hold out
 ROUNDS = 3
 READ_ROWS = 20_000
 # Runs a script, and ends it at its first optimiser step with the peak of its resident memory.
@@ -53,9 +54,10 @@ def write_folder(root: Path, files: int) -> Path:
     for label in range(CLASSES):
         folder = root / f"class-{label}"
         folder.mkdir(parents=True)
-        (folder / "image-0.png").write_bytes(png())
-        for index in range(1, files // CLASSES):
-            os.link(folder / "image-0.png", folder / f"image-{index}.png")
+        for index in range(DIFFERENT):
+            Image.new("RGB", (8, 8), (label, index, 0)).save(folder / f"image-{index}.png")
+        for index in range(DIFFERENT, files // CLASSES):
+            os.link(folder / f"image-{index % DIFFERENT}.png", folder / f"image-{index}.png")
     return root
 
 

@@ -17,6 +17,7 @@ from typing import Any
 from trainkit.check.jobs import Job
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
+ADAMW = ("--optimizer", "adamw")
 NAMES = {
     "pretrain_imagegpt.py": ("--lr", "loss"),
     "train_var.py": ("--tlr", "vL_mean"),
@@ -43,7 +44,7 @@ def rows() -> Iterator[str]:
     """For `make bench`, on the built-in digits and one seed. Muon gets the shortest of three lengths that is enough."""
     for script, name in zip(NAMES, ("ImageGPT", "VAR"), strict=True):
         flags = "--smoke", "--batch-size", 16
-        goal, theirs = min(train(script, 180, *flags, NAMES[script][0], rate) for rate in (3e-3, 1e-2, 3e-2))
+        goal, theirs = min(train(script, 180, *flags, *ADAMW, NAMES[script][0], rate) for rate in (3e-3, 1e-2, 3e-2))
         cells = "never | "
         for steps in (90, 120, 180):
             loss, ours = train(script, steps, *flags, "--optimizer", "muon")
@@ -64,7 +65,7 @@ def main() -> None:
     script, (adamw_steps, muon_steps) = asked.script, asked.steps
 
     def with_adamw(rate: float, seed: int) -> tuple[float, float]:
-        return train(script, adamw_steps, *asked.flags, NAMES[script][0], rate, "--seed", seed)
+        return train(script, adamw_steps, *asked.flags, *ADAMW, NAMES[script][0], rate, "--seed", seed)
 
     trials = {rate: with_adamw(rate, SEEDS[0]) for rate in asked.rates}
     print("AdamW by learning rate:", {rate: round(loss, 4) for rate, (loss, _) in trials.items()}, flush=True)

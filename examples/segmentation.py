@@ -29,10 +29,12 @@ import trainkit as tk
 
 IGNORED = 255
 
+LOADING_FLAGS = ("dataset_dir", "white_level", "bands", "unseen_data", "max_device_gib", "max_bad_share")
+
 
 @dataclass
 class Options(tk.TrainOptions):
-    omitted = (*tk.READING_FLAGS, "dataset_dir", "white_level", "bands", "max_device_gib", "max_bad_share")
+    omitted = (*tk.READING_FLAGS, *LOADING_FLAGS)
     data: str = tk.option("", "a folder with images/ and masks/")
     image_size: int = tk.common("image_size", 64)
     batch_size: int = tk.common("batch_size", 32)

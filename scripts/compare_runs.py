@@ -188,12 +188,14 @@ def group(runs: list[Run]) -> list[Row]:
     rows: dict[Any, Row] = {}
     for run, settings in zip(runs, differing_settings(runs), strict=True):
         key = (*settings.values(), run.folder if run.results is None else None)
-        rows.setdefault(key, (settings, []))[1].append(run)
+        members = rows.setdefault(key, (settings, []))[1]
+        if twin := next((each for each in members if each.seed == run.seed), None):  # it would shrink the spread
+            print(f"note: {run.folder} is left out, as it repeats the settings and the seed of {twin.folder}")
+        else:
+            members.append(run)
     for cells, members in rows.values():
         seeds = sorted((str(run.seed) for run in members), key=lambda seed: (len(seed), seed))
         cells["seeds"] = " ".join(seeds)
-        if len(set(seeds)) < len(seeds):
-            print(f"warning: the row of {members[0].folder} has a seed twice, so its spread is too small")
         if any(run.results is None for run in runs):
             step = max((points[-1][0] for points in members[0].curves.values()), default=0)
             cells["state"] = f"unfinished, at step {step}" if members[0].results is None else "finished"

@@ -36,6 +36,7 @@ SHOWN = 24
 
 @dataclass
 class Options(tk.DataOptions):
+    omitted = ("unseen_data",)
     model: str | None = option(None, "a hub id, a transformers folder, or an ImageGPT's run")
     folds: int = option(5, "parts that the images are cut into; each is scored by a head fitted to the rest", low=2)
     val_batch_size: int = option(64, "images per forward pass, over all processes", "--batch-size", low=1, free=True)

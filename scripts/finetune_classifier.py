@@ -11,6 +11,7 @@ The run's model/ folder loads in transformers' pipeline, and the same command re
 has the results.
 """
 
+import json
 import math
 from copy import deepcopy
 from dataclasses import dataclass
@@ -73,7 +74,7 @@ def fast_recipe(model: Classifier) -> FastRecipe:
 @dataclass
 class Options(tk.TrainOptions):
     init_from: str | None = option(None, "a hub id, a transformers folder, or an ImageGPT's run", "--model")
-    recipe: Literal["gentle", "fast"] = option("gentle", "fast freezes the first layers, and moves the rest further")
+    recipe: Literal["gentle", "fast"] = option("gentle", "by default fast, which freezes the first layers")
     batch_size: int = common("batch_size", 16)
     epochs: float = common("epochs", 6.0)
     learning_rate: float | None = option(
@@ -95,7 +96,7 @@ class Options(tk.TrainOptions):
     predict: str | None = option(None, "train nothing: classify this folder's images into a CSV", free=True)
 
 
-SMOKE = dict(data="digits", batch_size=64, epochs=2, crop_scale=0.9, flip=False)
+SMOKE = dict(data="digits", recipe="gentle", batch_size=64, epochs=2, crop_scale=0.9, flip=False)
 
 
 def check_options(accelerator: Accelerator, options: Options) -> None:
@@ -135,23 +136,25 @@ def build_optimizer(options: Options, model: Classifier) -> torch.optim.Optimize
     return torch.optim.AdamW(groups, weight_decay=options.weight_decay, eps=1e-6, fused=True)
 
 
-def fit_head_first(run: tk.Run, options: Options, model: Classifier, data: tk.ImageData, matrix: Tensor | None) -> None:
-    """By logistic regression on the frozen backbone's features. The peak learning rates then follow from it."""
+def start_from_head(
+    run: tk.Run, options: Options, model: Classifier, data: tk.ImageData, matrix: Tensor | None, is_trained: bool
+) -> None:
+    """Fit a new head by logistic regression on the frozen features, and score it. The learning rates follow from it."""
     accelerator = run.accelerator
     train, val = feature_sets(
         accelerator, options, model, data, data.train if options.freeze else some_of_each(data.train)
     )
-    fit_head(accelerator, model, some_of_each(train), options.balance, matrix)
+    if not is_trained:
+        fit_head(accelerator, model, some_of_each(train), options.balance, matrix)
     loader = accelerator.prepare(tk.eval_loader(accelerator, val, options.val_batch_size))
     scores = score(accelerator, model, loader, data.val, matrix)
+    del scores["classes"]
+    run.progress.scores = scores
     run.state["head_accuracy"] = scores["accuracy"]
     run.state["head_accuracy_interval"] = scores["accuracy_interval"]
     run.state["rates"] = tk.on_main(accelerator, peak_rates, options, model)
-    tk.say(
-        "the head alone: accuracy {:.4g} (95%: {:.3g} to {:.3g})".format(
-            scores["accuracy"], *scores["accuracy_interval"]
-        )
-    )
+    low, high = scores["accuracy_interval"]
+    tk.say(f"the head alone: accuracy {scores['accuracy']:.4g} (95%: {low:.3g} to {high:.3g})")
 
 
 def losses_of(logits: Tensor, targets: Tensor, smoothing: float, several: bool) -> Tensor:
@@ -201,7 +204,9 @@ def train(accelerator: Accelerator, options: Options) -> None:
         raise tk.UserError("--balance weighs classes, and these images have several labels each: leave it out")
     weights = class_weights(data).to(accelerator.device) if options.balance else None
 
-    # Model and optimiser. The model stays in eval mode, but for batch norm under --recipe fast.
+    # Model and optimiser. The model stays in eval mode, but for batch norm under the fast recipe.
+    has_head = source.has_head_for(labels or data.classes, several=bool(labels))
+    metric = "mean_average_precision" if labels else "accuracy"
     model = build_classifier(source, labels or data.classes, several=bool(labels))
     sources = {"init_from": backbone_fingerprint(model)} if source.weights else {}
     model.freeze_unused()
@@ -239,8 +244,9 @@ def train(accelerator: Accelerator, options: Options) -> None:
     if options.freeze:
         train_set, val_set = feature_sets(accelerator, options, model, data, data.train)
     if run.progress.step == 0:
-        fit_head_first(run, options, model, data, matrix)
+        start_from_head(run, options, model, data, matrix, has_head)
         scored.load_state_dict(model.state_dict())
+        tk.keep_best(run, metric, higher_is_better=True)
     peaks = dict(zip(GROUPS, run.state["rates"], strict=False))
     train_set = filling_a_batch(train_set, options.batch_size)
     val_loader = accelerator.prepare(tk.eval_loader(accelerator, val_set, options.val_batch_size, options.workers))
@@ -284,13 +290,14 @@ def train(accelerator: Accelerator, options: Options) -> None:
             pictures = run.folder / "pictures" if step == total_steps else None
             scores = score(accelerator, scored, batches, data.val, matrix, pictures)
             run.state["classes"] = scores.pop("classes")
-            tk.log_and_keep_best(run, scores, "mean_average_precision" if labels else "accuracy", higher_is_better=True)
+            tk.log_and_keep_best(run, scores, metric, higher_is_better=True)
         lr = factor * peaks["head" if options.freeze else "backbone"]
         tk.end_step(run, lr=lr, epoch=step / steps_per_epoch)  # logs, saves and stops, each when it is due
 
-    if not options.freeze and run.progress.scores["accuracy"] <= run.state["head_accuracy"]:
-        tk.say("note: this ends no better than its head alone, as is usual with few images. --freeze trains only that")
     tk.finish_run(run, **{name: value for name, value in run.state.items() if name != "rates"})
+    best = json.loads((run.folder / "best" / "score.json").read_text())
+    if best["step"] == 0:
+        tk.say(f"training did not beat the head alone, so {run.folder / 'best'} is that: {metric} {best[metric]:.4g}")
 
 
 def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
@@ -322,6 +329,8 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
 
 def main() -> None:
     options = tk.parse_options(Options, SMOKE)
+    if not options.freeze:
+        options = tk.parse_options(Options, SMOKE, recommended=dict(recipe="fast"))
     training = not (options.eval_only or options.predict)
     accelerator = Accelerator(**tk.accelerator_settings(options, training=training))
     tk.start_job(accelerator, options)

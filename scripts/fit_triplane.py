@@ -75,7 +75,7 @@ class Options(tk.TrainOptions):
     exact: bool = option(False, "skip nothing: compute the density and the colour of every sample")
     warmup_steps: int = option(64, "steps of few samples and no skipping, in which the rough shape is found", low=0)
     val_batch_size: int = option(8192, "rays per evaluation batch, over all processes", low=1, free=True)
-    # Unless they are set, these two are on for pose_photos.py's output and for a COLMAP model.
+    # Unless they are set, these two are on wherever the capture has them.
     masks: bool | None = option(None, "leave the pixels that are black in a view's mask out of the loss and the scores")
     sparse_points: bool | None = option(None, "use a COLMAP model's points for the box and for a depth loss")
     depth_weight: float = option(0.02, "weight of that depth loss", above=0)
@@ -86,6 +86,7 @@ class Options(tk.TrainOptions):
         None, "degrees across the width, in place of the focal lengths", low=1, high=179
     )
     skip_views: list[str] = option([], "images to leave out, by name")
+    trust_cameras: bool = option(False, "fit cameras that look wrong, as they are", free=True)
 
 
 SMOKE = dict(image_size=16, batch_size=512, max_steps=60, resolution=32, samples=32, warmup_steps=30)
@@ -196,7 +197,8 @@ def main() -> None:
         tk.end_step(run, lr=lr)  # logs, saves and stops, each when it is due
 
     # What the fit could not explain, and an orbit
-    verdict = tk.on_main(accelerator, judge_fit, model, pixels, capture.fitted, not options.exact, run.total_steps)
+    settings = not options.exact, run.total_steps, options.trust_cameras
+    verdict = tk.on_main(accelerator, judge_fit, model, pixels, capture.fitted, *settings)
     if accelerator.is_main_process:
         draw_orbit(scene_of(model), min(96, options.image_size), run.folder / "pictures" / "orbit.gif")
     tk.finish_run(run, missing_frames=capture.missing, **verdict)

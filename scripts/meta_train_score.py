@@ -55,7 +55,7 @@ UNTRAINED = dict(model="ClassIncrementalModel", dataset="digits", x_c=1, x_h=16,
 
 @dataclass
 class Options(tk.DataOptions):
-    omitted = ("workers", "image_size")
+    omitted = ("workers", "image_size", "unseen_data")
     output_dir: str | None = common("output_dir", None, "-l")
     data: str = common("data", "")
     max_device_gib: float = common("max_device_gib", 16.0)
@@ -67,7 +67,7 @@ class Options(tk.DataOptions):
     test_shots: int | None = option(None, "test examples of each task; by default the run's", low=1)
     meta_train_classes: list[str] = option([], "names, or a file of them; by default the run's")
     meta_test_classes: list[str] = option([], "the same for the meta-test classes")
-    new_classes: bool = option(False, "take the classes of --data as unseen, though they have the run's names")
+    new_classes: bool | None = option(None, "take the classes of --data as unseen, though they have the run's names")
     allow_unfinished: bool = option(False, "score the newest checkpoint of a run that has not ended")
     batch_size: int | None = option(None, "episodes per batch, over all processes", "--eval-batch-size", low=1)
     grad_accum: int | None = option(None, "bites that a batch is cut into", "--num-bites", low=1)
@@ -107,12 +107,16 @@ def choose_classes(options: Options, saved: SavedRun, recipe: Recipe, pool: Pool
     is_other = "data_identity" in saved.stored and not is_data_of(saved.stored, pool.data, tk.data_request(options))
     has_lists = options.meta_train_classes or options.meta_test_classes or "_classes" in options.override
     if options.new_classes or (is_other and not has_lists and not known <= pool.members.keys()):
-        if shared := sorted(pool.members.keys() & set(map(str, recipe.meta_train_classes))):
-            tk.say(f"warning: {len(shared)} classes have the name of a meta-train class, such as {shared[0]!r}")
-        return {"test": sorted(pool.members)}
-    if is_other and not has_lists:
-        tk.say(
-            "warning: --data differs from the run's, and has its classes' names: if they are others, add --new-classes"
+        seen = set() if options.new_classes else set(map(str, recipe.meta_train_classes))
+        if shared := sorted(pool.members.keys() & seen):
+            tk.say(f"note: {len(shared)} classes are left out, as the run meta-trained on them, such as {shared[0]!r}")
+        if not pool.members.keys() - seen:
+            raise tk.UserError("the run meta-trained on all these classes: if they only share names, add --new-classes")
+        return {"test": sorted(pool.members.keys() - seen)}
+    if is_other and not has_lists and options.new_classes is None:
+        raise tk.UserError(
+            "--data differs from the run's, and has its classes' names: give --new-classes if they are other classes, "
+            "or --new-classes no"
         )
     if not saved.stored and recipe.dataset == "omniglot" and not has_lists and not pool.reserved:
         raise tk.UserError("this run is of Omniglot, and --data does not look like it: add --new-classes to score it")

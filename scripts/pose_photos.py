@@ -12,7 +12,7 @@ other tools read, and cameras.png. Walk around something that stands still and h
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -119,6 +119,11 @@ def pose(options: Options, files: list[Path], folder: Path) -> dict[str, Any]:
             raise tk.UserError(f"--masks {options.masks} has none for these photos: name the mask of a.jpg a.png")
         model = reconstruct(options, work, cameras, in_order=is_video(files))
         placed = write_model(model, originals, work)
+        if 2 * len(placed) < len(originals):
+            raise tk.UserError(
+                f"only {len(placed)} of {len(originals)} photos could be placed. Try --matching exhaustive, or shoot "
+                f"again: {HOW_TO_SHOOT}"
+            )
         draw_cameras(model, work / "cameras.png")
         publish_outputs(work, folder)
 
@@ -126,8 +131,6 @@ def pose(options: Options, files: list[Path], folder: Path) -> dict[str, Any]:
     tk.say(f"placed {len(placed)} of {len(originals)} photos; {folder / 'cameras.png'} shows where")
     if unplaced:
         tk.say(f"warning: these share too little with the rest, and are left out: {', '.join(unplaced)}")
-    if len(unplaced) > len(placed):
-        tk.say(f"warning: most of the photos are left out. Try --matching exhaustive, or shoot again: {HOW_TO_SHOOT}")
     return {
         "photos": len(originals),
         "placed": len(placed),
@@ -154,6 +157,8 @@ def main() -> None:
         tk.say(f"{folder} already holds the cameras of these photos")
         return
     results = tk.on_main(accelerator, pose, options, files, folder)
+    names: dict[str, Any] = {name: Path(path).name for name in ("data", "masks") if (path := getattr(options, name))}
+    options = replace(options, **names)  # people share this folder, so it holds no paths
     tk.finish_job(accelerator, options, folder, results, data=fingerprint)
 
 

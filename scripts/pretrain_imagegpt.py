@@ -2,7 +2,7 @@
 """Pretrain ImageGPT (Chen et al. 2020) to predict each pixel of an image from those before it.
 
     python scripts/pretrain_imagegpt.py --smoke
-    python scripts/pretrain_imagegpt.py --config laptop --optimizer muon
+    python scripts/pretrain_imagegpt.py --config laptop
     python scripts/pretrain_imagegpt.py --config laptop --objective bert
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/pretrain_imagegpt.py --config s
     accelerate launch --config_file accelerate_configs/4gpu_fsdp.yaml scripts/pretrain_imagegpt.py --config l \\
@@ -16,6 +16,7 @@ command resumes a stopped run. docs/imagegpt.md has the results.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -53,7 +54,9 @@ class Options(tk.TrainOptions):
     attn_pdrop: float = option(0.0, "dropout on the attention weights; on a CPU this rules out fusing", low=0, high=1)
     resid_pdrop: float = option(0.0, "dropout on the attention's output", low=0, high=1)
     mlp_pdrop: float = option(0.0, "dropout on the MLP's output", low=0, high=1)
-    optimizer: Literal["adamw", "muon"] = option("adamw", "muon trains the blocks' matrices, and has other defaults")
+    optimizer: Literal["adamw", "muon"] = option(
+        "adamw", "by default muon, but adamw for xs, a file of options or a typed --lr"
+    )
     learning_rate: float = option(5e-3, "AdamW's peak learning rate, which then falls to 0", "--lr", above=0)
     muon_lr: float = option(0.02, "Muon's peak learning rate", above=0)
     warmup_steps: int = option(100, "steps over which the learning rate rises", low=0)
@@ -66,13 +69,20 @@ class Options(tk.TrainOptions):
 
 
 SMOKE = dict(data="digits", image_size=8, n_clusters=8, hidden_size=32, n_layers=2, n_heads=2)
-SMOKE |= dict(batch_size=32, epochs=2, warmup_steps=10)
+SMOKE |= dict(batch_size=32, epochs=2, warmup_steps=10, optimizer="adamw")
 MUON = dict(warmup_steps=0)
+FINE_TUNING = 0.1  # of Muon's learning rates, for weights that are trained already
 MUON_ADAMW_RATE = 0.01  # of the embeddings, norms and head at width 64. It falls as the root of the width
 
 
 def read_options() -> Options:
     options = tk.parse_options(Options, SMOKE, configs="imagegpt")
+    is_file = Path(options.config or "").expanduser().is_file()
+    is_adamws = is_file or tk.was_typed(options, "learning_rate")  # such a learning rate is meant for all the weights
+    recommended: dict[str, Any] = {} if is_adamws else dict(optimizer="muon")
+    if options.init_from:
+        recommended["muon_lr"] = FINE_TUNING * Options.muon_lr
+    options = tk.parse_options(Options, SMOKE, configs="imagegpt", recommended=recommended)
     if options.device not in (None, "cpu"):
         raise tk.UserError(f"--device {options.device}: choose GPUs with accelerate launch --gpu_ids {options.device}")
     options.cpu |= options.device == "cpu"
@@ -81,7 +91,10 @@ def read_options() -> Options:
 
 def with_muon_defaults(options: Options) -> Options:
     """They replace a named preset's learning rate and warm-up, which are AdamW's."""
-    return tk.with_preset(options, MUON | dict(learning_rate=MUON_ADAMW_RATE * (64 / options.hidden_size) ** 0.5))
+    rate = MUON_ADAMW_RATE * (64 / options.hidden_size) ** 0.5
+    if tk.layer_of(options, "muon_lr") == tk.Layer.PRESET and options.init_from:
+        rate *= FINE_TUNING
+    return tk.with_preset(options, MUON | dict(learning_rate=rate))
 
 
 def complete_options(accelerator: Accelerator, options: Options) -> Options:
@@ -142,8 +155,6 @@ def build_optimizer(options: Options, model: ImageGPT) -> torch.optim.Optimizer:
     betas = options.betas[0], options.betas[1]
     if options.optimizer == "adamw":
         return torch.optim.AdamW([decayed, undecayed], betas=betas, fused=True)
-    if options.init_from and not tk.was_typed(options, "muon_lr"):
-        tk.say(f"warning: --muon-lr {options.muon_lr} is for training from nothing: to fine-tune, lower it too")
     head = decayed | {"params": [model.lm_head.weight]}
     matrices = decayed | {"params": [p for p in model.h.parameters() if p in linear], "orthogonal": True}
     return MuonAdamW([head, undecayed, matrices], betas)

@@ -30,7 +30,7 @@ from trainkit.tasks.imagegpt import model_to_use
 
 @dataclass
 class Options(tk.DataOptions):
-    omitted = ("image_size",)
+    omitted = ("image_size", "unseen_data")
     model: str | None = option(None, "a run, a transformers folder or a hub id", "--init-from")
     untrained: bool = option(False, "probe fresh weights of the same shape and palette, as a baseline")
     train_images: int | None = option(None, "use only this many training images", low=2)

@@ -26,7 +26,7 @@ from models.var_sampling import Sampling, kept_tokens, sample
 from models.vqvae import VQVAE
 from trainkit import option
 from trainkit.tasks.samples import UNFINISHED, add_samples, finish_samples, resume_samples
-from trainkit.tasks.var import SMOKE_TOKENIZER, find_tokenizer, is_training_checkpoint, load_var
+from trainkit.tasks.var import SMOKE_TOKENIZER, find_tokenizer, is_training_checkpoint, load_var, stored_sampling
 
 GRID_IMAGES = 100
 OUTPUTS = ("samples", "samples.npz", "grid.png", "results.json", UNFINISHED)
@@ -39,9 +39,13 @@ class Options(tk.LaunchOptions):
     samples: int = option(40, "images to generate; with --inpaint, for each of yours", "--num-samples", low=1)
     classes: list[str] = option([], "names, numbers, or none; by default all, and none with --inpaint", "--labels")
     trained_classes: list[str] = option([], "of an upstream checkpoint of your own data: their count, or their names")
-    cfg: list[float] = option([1.5], "guidance at the last scale; 0 is off. Several get a folder each", low=0)
+    cfg: list[float] = option(
+        [1.5], "guidance, by default the model's own or 1.5; 0 is off. Several get a folder each", low=0
+    )
     top_k: int = option(0, "sample from this many likeliest codes; 0 is all", low=0)
-    top_p: float = option(0.0, "sample from the likeliest codes that hold this probability; 0 is all", low=0, high=1)
+    top_p: float = option(
+        0.0, "the probability that the sampled codes hold, by default the model's own; 0 is all", low=0, high=1
+    )
     more_smooth: bool = option(False, "mix codes instead of choosing one: smoother pictures, worse FID")
     inpaint: str | None = option(None, "an image or a folder of them to keep, outside --box or --mask")
     box: list[float] = option([], "left, top, right and bottom of what to repaint, from 0 to 1", low=0, high=1)
@@ -61,6 +65,7 @@ class Plan(NamedTuple):
 
 def read_options() -> Options:
     options = tk.parse_options(Options, dict(samples=20))
+    options = tk.with_preset(options, stored_sampling(options.model))
     if unknown := set(options.save) - {"png", "npz", "grid"}:
         raise tk.UserError(f"--save {unknown.pop()}: give png, npz or grid")
     if options.box and options.mask:
@@ -120,11 +125,11 @@ def choose_classes(options: Options, model: VAR) -> tuple[list[int], tuple[str, 
         labels = [-1] if options.inpaint else labels[:trained]
     drawn = labels[: options.samples]
     if max(drawn) >= trained:
-        tk.say(f"warning: only the first {trained} classes were trained, so class {max(drawn)} gives noise")
-    elif not told and max(drawn) > 0 and count == 1000 and is_training_checkpoint(options.model):
-        tk.say(
-            "warning: upstream's checkpoints have 1,000 classes whatever their data had, and the others give noise. "
-            "If yours had fewer, give their count or their names as --trained-classes"
+        raise tk.UserError(f"only the first {trained} classes were trained, so class {max(drawn)} would give noise")
+    if not told and max(drawn) > 0 and count == 1000 and is_training_checkpoint(options.model):
+        raise tk.UserError(
+            "upstream's checkpoints have 1,000 classes whatever their data had, and the others give noise: give the "
+            "count or the names of yours, as in --trained-classes 1000"
         )
     return labels, (*names, "none")
 

@@ -41,6 +41,7 @@ SAMPLES_SHOWN = 12
 
 @dataclass
 class Options(tk.DataOptions):
+    omitted = ("unseen_data",)
     samples: str | None = option(None, "a folder of images, a sampler's output folder, or an .npz or .npy")
     image_size: int | None = option(
         None, "side of the samples and the reference; by default the samples'", low=1, high=8192

@@ -31,6 +31,7 @@ from trainkit.tasks.triplane import (
     NOT_FOR_VIEWS,
     allreduce_bandwidth,
     avoid_old_mps,
+    check_intrinsics,
     clock,
     colour_and_depth,
     describe_processes,
@@ -46,7 +47,6 @@ from trainkit.tasks.triplane import (
     score_views,
     training_list,
     warn_if_blind,
-    warn_of_pixel_units,
 )
 
 PRECISION_TOLERANCE = 0.02  # mean difference of pixels in [-1, 1]
@@ -146,7 +146,7 @@ def check(accelerator: Accelerator, options: Options) -> tuple[dict[str, Any], T
     camera = torch.tensor([options.camera]) if options.camera else frontal_camera(config)
     with tk.blame("--camera"):
         check_camera(camera[0])
-    warn_of_pixel_units(camera)
+    check_intrinsics(camera)
     warn_if_blind(camera, config)
     cameras = camera.to(device).expand(share, -1)
     targets = trace_scene(camera, config, config.image_size).to(device).expand(share, -1, -1, -1)

@@ -34,6 +34,7 @@ from trainkit.tasks.meta import (
     Recipe,
     Stream,
     build_learner,
+    check_keys,
     counts_that_fit,
     draw_episodes,
     episode_indices,
@@ -47,7 +48,6 @@ from trainkit.tasks.meta import (
     stored_config,
     typed,
     upstream_checkpoints,
-    warn_of_unknown,
     whole,
 )
 
@@ -57,7 +57,7 @@ DATA_PRESETS = ("sine", "omniglot", "cifar100", "digits")  # each has a data con
 
 @dataclass
 class Options(tk.TrainOptions):
-    omitted = ("workers",)
+    omitted = ("workers", "unseen_data")
     model_config: str = option("tf", "a preset's name or a YAML file", "-mc", free=True)
     data_config: str | None = option(
         None, "the same for the data; by default sine, or to suit --data", "-dc", free=True
@@ -120,7 +120,7 @@ def read_configs(options: Options) -> tuple[Options, dict[str, Any]]:
 
 def read_options() -> Options:
     options, config = read_configs(tk.parse_options(Options, {}))
-    warn_of_unknown(config)
+    check_keys(config)
     config["y_vocab"] = config.get("y_vocab") or config.get("tasks")
     for name in ("meta_train_classes", "meta_test_classes"):
         if getattr(options, name):

@@ -2,7 +2,7 @@
 """Train VAR (Tian et al. 2024), which generates an image scale by scale, on the tokens of a frozen VQVAE.
 
     python scripts/train_var.py --smoke
-    python scripts/train_var.py --data cifar10 --vae runs/TOKENIZER --recipe small
+    python scripts/train_var.py --data cifar10 --vae runs/TOKENIZER
     accelerate launch --config_file accelerate_configs/8gpu.yaml scripts/train_var.py \\
         --data_path imagenet --depth=16 --bs=768 --ep=200 --fp16=1 --alng=1e-3 --wpe=0.1
 
@@ -33,6 +33,7 @@ from trainkit.tasks.var import (
     find_tokenizer,
     is_tokenizer_of,
     keep_tokenizer,
+    light_tokenizer_side,
     load_var,
     own_tokenizer,
     parse_scales,
@@ -48,7 +49,7 @@ MAX_LOSS_SCALE = 2.0**15
 @dataclass
 class Options(tk.TrainOptions):
     recipe: Literal["official", "small", "small-gpu"] = option(
-        "official", "small is for a few minutes on a CPU, and small-gpu for half an hour on a GPU"
+        "official", "by default small for a light tokenizer, and else official; small-gpu takes half an hour on a GPU"
     )
     smoke: bool = common("smoke", False, "--local_debug")
     batch_size: int = common("batch_size", 768, "--bs")
@@ -112,16 +113,25 @@ MUON = dict(sche="hold0.4", alng=1.0, twd=0.0)
 MUON_ADAMW_RATE = 3e-3  # of the other parameters at depth 2. It falls as the root of the width
 
 
+def recommendation(options: Options) -> dict[str, Any]:
+    """The recipe that suits the tokenizer, and a gentler Muon for weights that are trained already."""
+    values: dict[str, Any] = dict(muon_lr=0.002) if options.init_from else {}
+    side = light_tokenizer_side(options.vae or options.init_from)
+    if side and not (options.smoke or tk.was_typed(options, "recipe")):
+        is_cached = options.cache_crops or options.token_cache
+        values |= dict(recipe="small", shift=0 if is_cached else max(1, side // 16))
+    return values
+
+
 def read_options() -> Options:
     options = tk.parse_options(Options, SMOKE, recipes=RECIPES)
+    options = tk.parse_options(Options, SMOKE, recipes=RECIPES, recommended=recommendation(options))
     if options.optimizer == "adamw":
         if tk.was_typed(options, "muon_lr"):
             raise tk.UserError("--muon-lr needs --optimizer muon")
         return options
     if not options.afuse:
         raise tk.UserError("--optimizer muon always uses the fused kernel: leave --afuse out")
-    if options.init_from and not tk.was_typed(options, "muon_lr"):
-        tk.say(f"warning: --muon-lr {options.muon_lr} is for training from nothing: to fine-tune, lower it too")
     rate = {} if tk.was_typed(options, "tblr") else dict(tlr=MUON_ADAMW_RATE * (2 / options.depth) ** 0.5)
     tuned = {name: RECIPES[options.recipe].get(name, value) for name, value in MUON.items()}
     return tk.with_preset(options, tuned | rate)

@@ -2,13 +2,13 @@
 """Train the multi-scale VQVAE whose tokens VAR (Tian et al. 2024) learns to predict.
 
     python scripts/train_vqvae.py --smoke
-    python scripts/train_vqvae.py --data cifar10 --recipe small
+    python scripts/train_vqvae.py --data cifar10
     python scripts/train_vqvae.py --data cifar10 --eval-only --init-from runs/NAME --features inception
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/train_vqvae.py --data my_photos \\
         --init-from vae_ch160v4096z32.pth --pn 256 --learning-rate 2e-5 --recipe sharp
 
-The defaults train the official architecture, at a small size, on pixel error. --recipe sharp adds a perceptual and an
-adversarial loss. --recipe small gives the best samples in a few minutes on a CPU. Give the finished run to
+The default recipe, small, gives the best samples in a few minutes on a CPU. --recipe pixels trains the official
+architecture on pixel error, and --recipe sharp adds a perceptual and an adversarial loss. Give the finished run to
 train_var.py as --vae. The same command resumes a stopped run, and docs/tokenizer.md has the results.
 """
 
@@ -56,7 +56,9 @@ SIZES = ("light", "stride", "ch", "vocab_size", "z_channels", "image_size")  # o
 
 @dataclass
 class Options(tk.TrainOptions):
-    recipe: Literal["pixels", "sharp", "small", "small-gpu"] = option("pixels", "other defaults, as above")
+    recipe: Literal["pixels", "sharp", "small", "small-gpu"] = option(
+        "pixels", "by default small, or pixels to fine-tune"
+    )
     batch_size: int = common("batch_size", 32)
     epochs: float = common("epochs", 10.0)
     init_from: str | None = option(None, "a run or a .pth file to fine-tune; it brings its own sizes")
@@ -90,7 +92,7 @@ class Options(tk.TrainOptions):
 
 
 SMOKE = dict(data="digits", image_size=8, stride=2, vocab_size=64, z_channels=8, epochs=2, learning_rate=4e-3)
-SMOKE |= dict(eval_every=None)
+SMOKE |= dict(recipe="pixels", eval_every=None)
 SHARP = dict(perceptual=RESNET, perceptual_weight=1.0, adversarial=0.2, optimizer="muon")
 SMALL = dict(light=True, stride=4, vocab_size=256, z_channels=8, latent_noise=1.0, optimizer="muon")
 SMALL |= dict(projected=RESNET, adversarial_start=0.5, discriminator_lr=2e-3)
@@ -105,8 +107,19 @@ RECIPES: dict[str, dict] = {
 }
 
 
+def recommendation(options: Options) -> dict[str, Any]:
+    """The small recipe, with the stride that keeps its last scale near 8 tokens a side."""
+    is_other = options.adversarial or (tk.was_typed(options, "recipe") and not options.light)
+    if options.init_from or options.smoke or is_other:
+        return {}
+    side = options.image_size or 32
+    strides = [stride for stride, least in {4: 16, 8: 64, 16: 128}.items() if side % stride == 0 and side >= least]
+    return dict(recipe="small") if options.pn else dict(recipe="small", stride=max(strides, default=2))
+
+
 def read_options() -> Options:
     options = tk.parse_options(Options, SMOKE, recipes=RECIPES)
+    options = tk.parse_options(Options, SMOKE, recipes=RECIPES, recommended=recommendation(options))
     if (options.feature_size or options.inception_weights) and not options.features:
         raise tk.UserError("--feature-size and --inception-weights go with --features")
     if options.features and not options.eval_only:

@@ -18,10 +18,21 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from trainkit.data.arrow import images_in, open_shards, table_files, text_column
-from trainkit.data.columns import called, split_word
+from trainkit.data.columns import READING_FLAGS, Reading, called, split_word
+from trainkit.data.copies import look_at
 from trainkit.data.files import Files, is_image, list_folder, normal, size_and_time, walk
 from trainkit.data.images import EXTENSIONS, Items
-from trainkit.data.index import INDEX, PIECE, DataRequest, Index, checksums_of, new_index, read_index, with_held_out
+from trainkit.data.index import (
+    INDEX,
+    PIECE,
+    DataRequest,
+    Index,
+    checksums_of,
+    find_again,
+    new_index,
+    read_index,
+    with_held_out,
+)
 from trainkit.data.loading import lies_elsewhere, list_images
 from trainkit.data.named import read_published
 from trainkit.data.sets import ImageData
@@ -31,6 +42,15 @@ from trainkit.store.weights import model_fingerprint
 
 NAMED_BY_FINGERPRINTS = ".fingerprinted"  # marks a token cache of today's form
 EVALUATION = ("val", "validation", "valid", "test")  # the only names that format 1 knew, in order of preference
+# The options that a script changed after it had read its flags, by the flag that made it do so.
+ADJUSTED = {
+    "init_from": "light stride ch res_blocks vocab_size z_channels image_size n_clusters hidden_size n_layers n_heads "
+    "objective",
+    "optimizer": "sche alng twd tlr learning_rate warmup_steps",
+    "recipe": "sche alng twd tlr",
+    "token_cache": "cache_crops",
+    "fp16": "mixed_precision",
+}
 
 
 def read_run_json(folder: Path) -> dict[str, Any]:
@@ -90,7 +110,7 @@ def stored_index(folder: Path | None, identity: str, request: DataRequest) -> In
     with suppress(UserError, OSError), redirect_stdout(io.StringIO()):
         for then in _as_first_read(request):
             if index is None and has_identity(identity, then.identity):
-                return with_held_out(then, None)
+                return with_held_out(then)
             if (
                 index
                 and request.is_own
@@ -98,6 +118,20 @@ def stored_index(folder: Path | None, identity: str, request: DataRequest) -> In
             ):
                 return replace(index, sources=then.sources, rows=then.rows)
     return index
+
+
+def with_marks(run: Path) -> Index | None:
+    """The Index of a run that stored no marks of its images, if its data is still where it was."""
+    stored = read_run_json(run)
+    options = stored["options"]
+    reading = Reading(**{name: options.get(name) for name in READING_FLAGS})
+    request = DataRequest(options.get("data") or "", options.get("dataset_dir"), reading, is_own=True)
+    index = stored_index(run, stored["data_identity"], request) if request.data else None
+    match = find_again(index, request) if index else None
+    if not match or match.changed:
+        return None
+    marks = look_at(match.splits, match.index.revision, None)[0]
+    return replace(match.index, marks=marks) if marks[match.index.trained, 0].all() else None
 
 
 def _names_and_sizes(root: Path, names: Iterable[str]) -> tuple[str, str]:
@@ -205,7 +239,8 @@ def _first_tables(source: dict[str, Any], request: DataRequest, marks: tuple[str
 def is_data_of(stored: dict[str, Any], data: ImageData, request: DataRequest) -> bool:
     """Whether a run trained on `data`. Without a fingerprint, the files' names and sizes have to tell."""
     if stored["data_fingerprint"]:
-        return stored["data_fingerprint"] == data.fingerprint
+        whole = replace(data.index, trained=np.arange(len(data.index.labels)) < data.index.first_split)
+        return stored["data_fingerprint"] in (data.fingerprint, with_held_out(whole).fingerprint)  # a seeded tenth
     return stored_index(None, stored["data_identity"], request) is not None
 
 
@@ -267,7 +302,7 @@ def link_token_cache(folder: Path, data: ImageData, tokenizer: nn.Module) -> Pat
 
 
 def views_as_begun(run: Path | None, read: Callable[..., Any]) -> Any:
-    """`read()`, unless `run` is a fit that began before lenses were checked and masks were read, and would notice."""
+    """`read()`, unless `run` is a fit that began before cameras were checked and masks were read, and would notice."""
     identity = read_run_json(run)["data_identity"] if run else None
     failure = None
     try:
@@ -276,12 +311,14 @@ def views_as_begun(run: Path | None, read: Callable[..., Any]) -> Any:
             return capture
     except UserError as error:
         failure = error
-    with suppress(UserError):
-        with redirect_stdout(io.StringIO()):
-            literal = read(masks=False, sparse_points=False, literal=True) if identity else None
-        if literal and literal.identity == identity:
-            say("warning: this run began when --data was read in another way, and keeps that; a new run gets today's")
-            return literal
+    unchecked = dict(trust_cameras=True, only_ours=True)
+    for changes in (unchecked, unchecked | dict(masks=False, sparse_points=False, literal=True)) if identity else ():
+        with suppress(UserError):
+            with redirect_stdout(io.StringIO()):
+                then = read(**changes)
+            if then.identity == identity:
+                say("warning: this run began when --data was read in another way, and keeps that reading")
+                return then
     if failure:
         raise failure
     return capture

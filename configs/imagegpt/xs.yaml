@@ -12,6 +12,7 @@ mlp_pdrop: 0.5
 batch_size: 64
 total_steps: 100000
 warmup_steps: 500
+optimizer: adamw
 learning_rate: 1e-4
 weight_decay: 0.1
 betas: [0.9, 0.95]

@@ -90,8 +90,9 @@ def test_var_in_paints_a_folder_and_is_told_which_classes_were_trained(tmp_path)
         words = ["--model", "last.pth", "--samples", 5, "--output-dir", name, *flags]
         return launch("sample_var.py", *words, cwd=tmp_path, processes=processes)
 
-    assert "as --trained-classes" in sampled("untold")
-    assert "class 3 gives noise" in sampled("beyond", "--trained-classes", 3, "--classes", 1, 3)
+    words = ["sample_var.py", "--model", "last.pth"]
+    assert "--trained-classes 1000" in refusal(*words, cwd=tmp_path)
+    assert "class 3 would give noise" in refusal(*words, "--trained-classes", 3, "--classes", 1, 3, cwd=tmp_path)
     assert "warning" not in sampled("told", "--trained-classes", "cat", "dog", "owl")
     assert sorted(path.parent.name for path in tmp_path.glob("told/samples/*/*")) == ["cat", "cat", "dog", "dog", "owl"]
     assert Image.open(tmp_path / "told" / "grid.png").size == (5 * 98, 112)

@@ -298,7 +298,7 @@ def test_the_cards_snippet_gives_our_predictions_on_transparent_and_deep_images(
     assert scores["loss"] == pytest.approx(-np.log(chances).mean(), abs=1e-4)
     low, high = scores["accuracy_interval"]
     assert f"{low:.1%} to {high:.1%}" in card and f"(95%: {low:.3g} to {high:.3g})" in output and r"- 1\." in card
-    assert ("no better than its head" in output) == (scores["accuracy"] <= scores["head_accuracy"])
+    assert ("did not beat the head" in output) == (results(tmp_path / "run" / "best", "score.json")["step"] == 0)
 
 
 def test_several_labels_are_trained_scored_and_loaded_as_such(tmp_path):
@@ -340,3 +340,21 @@ def test_cross_validation_scores_each_image_once_and_ranks_wrong_labels_first(di
     assert sorted(row["file"] for row in rows) == sorted(map(str, tmp_path.glob("data/*/*")))
     assert {row["file"] for row in rows[:6]} >= set(map(str, planted))  # of 90, by an untrained network
     assert results(tmp_path / "out")["accuracy"] == np.mean([row["label"] == row["predicted"] for row in rows])
+
+
+def test_a_model_with_the_same_classes_keeps_its_head_and_is_best_if_training_harms_it(tmp_path):
+    launch("finetune_classifier.py", "--smoke", "--output-dir", first := tmp_path / "first")
+    harm = ["--max-steps", 2, "--backbone-lr", 1]
+    output = launch("finetune_classifier.py", "--smoke", "--model", first, *harm, "--output-dir", tmp_path / "more")
+    assert "did not beat the head alone" in output.splitlines()[-1]
+    assert results(tmp_path / "more")["head_accuracy"] == results(first)["accuracy"]
+    best = load_file(tmp_path / "more" / "best" / "model.safetensors")
+    torch.testing.assert_close(best, load_file(first / "model" / "model.safetensors"))
+
+
+def test_the_default_recipe_on_two_processes_reports_the_score_of_its_saved_model(digit_folders, tmp_path):
+    flags = ["--model", saved("resnet", tmp_path / "base"), "--data", digit_folders, "--max-steps", 6]
+    launch("finetune_classifier.py", *flags, "--output-dir", tmp_path / "run", processes=2)
+    launch("finetune_classifier.py", "--eval-only", "--model", tmp_path / "run", "--output-dir", tmp_path / "later")
+    assert results(tmp_path / "run", "run.json")["options"]["recipe"] == "fast"
+    assert results(tmp_path / "run")["loss"] == pytest.approx(results(tmp_path / "later")["loss"], rel=1e-5)

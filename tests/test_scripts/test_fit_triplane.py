@@ -229,9 +229,9 @@ def test_cameras_that_cannot_see_the_scene_get_a_warning(sphere, tmp_path):
     assert "of the rays miss the scene's box" in launch(SCRIPT, *flags, "--data", sphere, "--box-size", 0.2)
     camera = frontal_camera(RIGS["ffhq"])[0]
     camera[11] = 9
+    assert "100% of the rays miss the box" in launch("smoke_triplane.py", "--smoke", "--camera", *camera.tolist())
     camera[16:22] *= 512
-    output = launch("smoke_triplane.py", "--smoke", "--camera", *camera.tolist())
-    assert "look like pixels" in output and "100% of the rays miss the box or end before it" in output
+    assert "look like pixels" in refusal("smoke_triplane.py", "--smoke", "--camera", *camera.tolist())
 
 
 @pytest.mark.parametrize("name", RIGS)

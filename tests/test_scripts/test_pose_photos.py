@@ -17,7 +17,7 @@ import trainkit as tk
 from models.triplane.direct import Planes
 from trainkit.check.promises import Trial, exact_metrics, exact_resume, same_training
 from trainkit.tasks.triplane.capture import read_capture
-from trainkit.tasks.triplane.photos import find_inputs
+from trainkit.tasks.triplane.photos import find_inputs, read_video
 from trainkit.tasks.triplane.sparse import sparse_depths
 from trainkit.tasks.triplane.views import ViewReading
 
@@ -149,6 +149,36 @@ def test_a_colmap_model_gives_the_same_views_as_its_transforms(posed, tmp_path, 
             assert ours.lens[:6] == pytest.approx(theirs.lens[:6])
 
 
+def test_the_largest_of_a_projects_models_is_read(posed, tmp_path):
+    shutil.copytree(posed / "images", tmp_path / "images")
+    whole = shutil.copytree(posed / "colmap" / "sparse" / "0", tmp_path / "sparse" / "1")
+    part = pycolmap.Reconstruction(whole)
+    for frame in part.reg_frame_ids()[4:]:
+        part.deregister_frame(frame)
+    (tmp_path / "sparse" / "0").mkdir()
+    part.write(tmp_path / "sparse" / "0")
+    assert len(capture_of(tmp_path).fitted) == len(capture_of(posed).fitted)
+
+
+def test_a_posed_folder_holds_no_absolute_path(posed):
+    files = [file for file in posed.rglob("*") if file.is_file()]
+    assert files and not any(str(posed.parent).encode() in file.read_bytes() for file in files)
+
+
+def test_hdr_video_is_tone_mapped(tmp_path):
+    """BT.2408 puts diffuse white at 75% of HLG's signal, which read as sRGB would be 191."""
+    with av.open(tmp_path / "clip.mkv", "w") as container:
+        stream = container.add_stream("ffv1", width=32, height=32, pix_fmt="yuv420p10le")
+        context = stream.codec_context
+        context.color_primaries, context.color_trc, context.colorspace, context.color_range = 9, 18, 9, 1
+        frame = av.VideoFrame(32, 32, "yuv420p10le")
+        for plane, level in zip(frame.planes, (64 + 0.75 * 876, 512, 512), strict=True):
+            plane.update(np.full(plane.buffer_size // 2, level, np.uint16).tobytes())
+        container.mux([*stream.encode(frame), *stream.encode()])
+    (found,) = read_video(tmp_path / "clip.mkv", 1)
+    assert np.asarray(found.image).min() > 240
+
+
 def test_a_colmap_model_of_cameras_alone_is_fitted_without_a_depth_loss(posed, tmp_path):
     shutil.copytree(posed / "images", tmp_path / "images")
     model = pycolmap.Reconstruction(posed / "colmap" / "sparse" / "0")
@@ -157,7 +187,7 @@ def test_a_colmap_model_of_cameras_alone_is_fitted_without_a_depth_loss(posed, t
     assert sparse_depths(*capture_of(tmp_path)[:2]) == (None, None)
 
 
-def test_points_and_masks_are_options_for_another_tools_file(posed, tmp_path, capsys):
+def test_points_and_masks_are_used_in_another_tools_file(posed, tmp_path):
     """Whose coordinates need not be those of the COLMAP model."""
     other = shutil.copytree(posed, tmp_path / "other")
     top = results(other, "transforms.json")
@@ -166,10 +196,11 @@ def test_points_and_masks_are_options_for_another_tools_file(posed, tmp_path, ca
         pose[:3, 3] = 7 * pose[:3, 3] + 5e6
         frame["transform_matrix"] = pose.tolist()
     (other / "transforms.json").write_text(json.dumps(top))
-    assert {(view.mask, view.sightings) for view in capture_of(other).fitted} == {(None, None)}
-    assert "give --masks" in (said := capsys.readouterr().out) and "--sparse-points would" in said
+    declined = capture_of(other, masks=False, sparse_points=False)
+    assert {(view.mask, view.sightings) for view in declined.fitted} == {(None, None)}
+    assert all(view.mask is not None for view in capture_of(other).fitted)
     ours, _ = sparse_depths(*capture_of(posed)[:2])
-    theirs, _ = sparse_depths(*capture_of(other, masks=True, sparse_points=True)[:2])
+    theirs, _ = sparse_depths(*capture_of(other)[:2])
     torch.testing.assert_close(theirs.lengths, 7 * ours.lengths, rtol=1e-5, atol=0)
     with pytest.raises(tk.UserError, match="not those of the COLMAP model"):
         sparse_depths(*capture_of(other, sparse_points=True, camera_axes="opengl", world_to_camera=True)[:2])

@@ -75,7 +75,7 @@ def test_eval_only_scores_a_run_and_an_upstream_file_alike(accelerator, tmp_path
 
     output = launch(SCRIPT, *flags, "--init-from", "upstream.pth", "--pn", "1_2_3_4", cwd=tmp_path)
     (theirs,) = map(results, (tmp_path / "runs" / "evaluations").iterdir())
-    assert "overlap with its training images cannot be ruled out" in output
+    assert "no record of its training images" in output
     data = tk.load_data(accelerator, tk.DataRequest("digits"), 8)
     images = data.train.joined(data.val).pixels.permute(0, 3, 1, 2)
     pixels = to_pixels(tk.load_model(tmp_path / "run", VQVAE)(images)[0])

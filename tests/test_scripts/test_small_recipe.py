@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from backbones import saved
 from launching import launch, refusal, results
+from layouts import index_of
 
 import trainkit as tk
 from models.image_losses import IMAGENET_MEAN, IMAGENET_STD, feature_discriminator
@@ -68,7 +69,7 @@ def test_typed_flags_change_the_recipes_from_the_tokenizer_to_the_samples(digit_
     launch("train_vqvae.py", *flags, *sizes, "--epochs", 10, "--output-dir", "vqvae", cwd=tmp_path)
     config = tk.load_model(tmp_path / "vqvae", VQVAE).config
     assert (config.light, config.patch_nums, config.vocab_size) == (True, (1, 3, 6), 256)
-    assert results(tmp_path / "vqvae")["steps"] == 10 * (270 // 16)
+    assert results(tmp_path / "vqvae")["steps"] == 10 * (index_of(digit_folders).trained.sum() // 16)
     mean_images_error = tk.load_unlabelled(str(digit_folders), 24).sample(300).float().var(0).mean()
     assert results(tmp_path / "vqvae")["psnr"] > 10 * torch.log10(255**2 / mean_images_error)
 

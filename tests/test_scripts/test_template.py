@@ -112,18 +112,16 @@ def test_a_trap_in_a_scripts_own_state_is_refused(tmp_path, name):
     assert not (tmp_path / "sprung").exists()
 
 
-@pytest.mark.parametrize(
-    ("change", "warning"),
-    [
-        (("        tk.end_step(run, lr=lr)", "        pass"), "tk.end_step(run)"),
-        ((RESUME, f"{RESUME}; run.state['where'] = run.folder"), "a resume will refuse (pathlib."),
-    ],
-)
-def test_misuse_gets_one_warning_that_names_it(tmp_path, change, warning):
-    script = edited("template.py", tmp_path / "mine.py", change)
+def test_a_step_that_is_never_ended_stops_the_run(tmp_path):
+    script = edited("template.py", tmp_path / "mine.py", ("        tk.end_step(run, lr=lr)", "        pass"))
+    assert "tk.end_step(run)" in refusal(script, "--smoke", "--output-dir", tmp_path / "run")
+
+
+def test_state_that_cannot_be_resumed_gets_one_warning(tmp_path):
+    script = edited("template.py", tmp_path / "mine.py", (RESUME, f"{RESUME}; run.state['where'] = run.folder"))
     output = launch(script, "--smoke", "--max-steps", 3)
     (line,) = (line for line in output.splitlines() if line.startswith("warning: "))
-    assert warning in line
+    assert "a resume will refuse (pathlib." in line
 
 
 @pytest.mark.parametrize(

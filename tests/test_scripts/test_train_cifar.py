@@ -56,6 +56,8 @@ def test_with_batch_norm_the_reported_score_belongs_to_the_saved_weights(tmp_pat
 def test_new_data_is_scored_whole_with_classes_matched_by_name(trained, digit_folders, tmp_path):
     for name in "37":
         shutil.copytree(digit_folders / name, tmp_path / "new" / name)
+    for file in (tmp_path / "new").glob("*/*"):  # or they would be the images that it was trained on
+        Image.open(file).point(lambda shade: shade ^ 1).save(file)
     launch(SCRIPT, "--eval-only", "--init-from", trained, "--data", tmp_path / "new", "--output-dir", tmp_path / "out")
     assert results(tmp_path / "out")["examples"] == len(contents(tmp_path / "new"))
     assert results(tmp_path / "out")["accuracy"] > 0.8

@@ -11,7 +11,7 @@ import pytest
 import torch
 import trimesh
 from captures import CENTRE, RADIUS, UP, local_rays, poses, trace, write
-from launching import assert_same_weights, launch, results
+from launching import assert_same_weights, launch, refusal, results
 from PIL import Image
 from skimage.metrics import structural_similarity
 
@@ -65,8 +65,8 @@ def shifted(offset):
     ],
 )
 def test_another_convention_is_named_with_the_flags_that_fix_it(right, tmp_path, capsys, fault, flags, reading):
-    capture_of(changed(right, tmp_path, lambda pose, _: fault(pose)))
-    assert f"give {flags}\n" in capsys.readouterr().out
+    with pytest.raises(tk.UserError, match=rf"give {flags}\."):
+        capture_of(changed(right, tmp_path, lambda pose, _: fault(pose)))
     fixed, true = ([view.pose for view in each.fitted] for each in (capture_of(tmp_path, **reading), capture_of(right)))
     torch.testing.assert_close(fixed, true)
     assert "warning" not in capsys.readouterr().out
@@ -82,21 +82,22 @@ def test_a_focal_length_in_millimetres_is_refused(right, tmp_path):
 @pytest.mark.parametrize(
     ("top", "cause"), [(dict(fl_y=85), "are unequal"), (dict(fl_x=4.25, fl_y=4.25), "150 degrees")]
 )
-def test_an_unlikely_lens_gets_a_warning(right, tmp_path, capsys, top, cause):
-    capture_of(changed(right, tmp_path, **top))
-    assert cause in capsys.readouterr().out
+def test_an_unlikely_lens_stops_unless_it_is_trusted(right, tmp_path, top, cause):
+    with pytest.raises(tk.UserError, match=cause):
+        capture_of(changed(right, tmp_path, **top))
+    assert capture_of(tmp_path, trust_cameras=True).fitted[0].lens.fy == top["fl_y"]
 
 
 @pytest.mark.parametrize(
     "fault", [lambda pose: pose + shifted([90, 0, 0]), lambda pose: pose[:, [2, 1, 0, 3]] @ np.diag([-1, 1, 1, 1])]
 )
-def test_a_stray_camera_is_named_without_moving_the_box(right, tmp_path, capsys, fault):
+def test_a_stray_camera_is_named_and_left_out(right, tmp_path, capsys, fault):
     capture = capture_of(changed(right, tmp_path, lambda pose, number: fault(pose) if number == 7 else pose))
-    assert "--skip-views 07.png\n" in capsys.readouterr().out
+    assert "left out: 07.png." in capsys.readouterr().out
     stage = find_stage(capture.fitted, [], [], None)
     assert stage.centre == pytest.approx(CENTRE) and stage.size == pytest.approx(2 * 3 * 16 / 48)
-    kept = capture_of(tmp_path, skip_views=("07.png",))
-    assert len(kept.fitted) == len(capture.fitted) - 1 and "warning" not in capsys.readouterr().out
+    assert capture.identity == capture_of(right, skip_views=("07.png",)).identity
+    assert len(capture_of(tmp_path, trust_cameras=True).fitted) == len(capture.fitted) + 1
 
 
 def test_one_zoomed_view_does_not_shrink_the_box(right):
@@ -169,10 +170,12 @@ def test_masked_pixels_stay_out_of_the_scores():
     assert scores["ssim"] == pytest.approx(structural_similarity(*pair, **settings), abs=1e-6)
 
 
-def test_a_fit_with_shaken_poses_ends_with_a_warning(right, tmp_path):
+def test_a_fit_with_shaken_poses_fails_until_it_is_trusted(right, tmp_path):
     shakes = np.random.default_rng(0).normal(0, 0.3, (30, 3))
     data = changed(right, tmp_path / "data", lambda pose, number: pose + shifted(shakes[number]))
-    assert "so the poses or focal lengths" in launch(SCRIPT, "--data", data, *QUICK, "--output-dir", tmp_path / "run")
+    assert "so the poses or focal lengths" in refusal(SCRIPT, "--data", data, *QUICK, "--output-dir", tmp_path / "run")
+    launch(SCRIPT, "--output-dir", tmp_path / "run", "--trust-cameras")
+    assert results(tmp_path / "run")["unexplained"] > 0.15
 
 
 @pytest.fixture(scope="module")

@@ -7,21 +7,18 @@ It prints the columns and their roles, and each class's counts, and shows some i
 """
 
 import csv
-import math
 import os
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from trainkit.data.columns import describe
-from trainkit.data.copies import MOST_SEARCHED, find_groups
 from trainkit.data.files import Files, is_image, normal, spread, walk
-from trainkit.data.images import BadImage, Framing, Items, check_depth, read_square
-from trainkit.data.index import with_held_out
+from trainkit.data.images import BadImage, Framing, Items, read_square
 from trainkit.data.label_files import OWN_COLUMNS
-from trainkit.data.loading import Found, describe_split, list_images, read_roles, request_for
+from trainkit.data.loading import Found, describe_split, divided, list_images, read_roles, request_for
 from trainkit.errors import UserError, say, say_table
 from trainkit.launch.options import DataOptions, option
 from trainkit.run.options import parse_options
@@ -35,7 +32,7 @@ SHOWN_IMAGES = 4  # of a class, from each split
 
 @dataclass
 class Options(DataOptions):
-    omitted = ("seed", "cpu", "mixed_precision", "tf32", "workers", "max_device_gib", "max_bad_share")
+    omitted = ("seed", "cpu", "mixed_precision", "tf32", "workers", "max_device_gib", "max_bad_share", "unseen_data")
     write_table: str | None = option(None, "a CSV file for each image's label, split and group; copies share a group")
 
 
@@ -47,12 +44,7 @@ def read(options: Options) -> Found:
         raise UserError(roles.undecided)
     role_of = {"split": "split", roles.group: "group"} | dict.fromkeys(roles.label, "label")
     say("\n".join(["columns:", *(f"  {role_of.get(name, ''):6}{line}" for name, line in describe(table).items())]))
-    found = list_images(request, "few-shot", tables)
-    items = found.splits[0]
-    check_depth([items[at] for at in spread(len(items), 64)], options.white_level, options.bands)
-    most = math.inf if options.write_table else MOST_SEARCHED
-    groups = find_groups(found.splits, found.named_groups, found.index.revision, options.bands, most)
-    return replace(found, index=with_held_out(found.index, groups))
+    return divided(list_images(request, "few-shot", tables), request, "few-shot")
 
 
 def write_table(path: Path, root: Path, found: Found | None) -> None:

@@ -1,15 +1,21 @@
 """Which files show the same thing: copies, which stay on one side of a split, and masks, which are no examples."""
 
 import hashlib
+import os
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
 
 from trainkit.data import columns as c
 from trainkit.data.columns import MASK_WORDS, ROW, Table, paste, words_of
@@ -19,86 +25,147 @@ from trainkit.errors import UserError
 from trainkit.store.cache import load_cached, try_to_cache
 from trainkit.store.files import cache_dir, digest
 
-MOST_SEARCHED = 10_000  # images, at the start of a job
 SIDE = 16  # of a thumbnail
 TOLERANCE = 0.1  # the distance between the thumbnails of two copies, as a share of their contrast
-NEIGHBOURS = 6
+CHUNK = 1024  # images that a worker looks at in one go
+ORDERS = 12  # in which the thumbnails are sorted, each by its own random code
+NEIGHBOURS = 6  # that an image is compared with in each of those
+FLIPPED_BITS = 7  # of a sketch, at most, when an image is saved again
+TONE_CHANGE = 2  # and levels by which its mean colour or its contrast then changes
 ORIGINALS = {"", "color", "colour", "rgb", "original", "raw", *c.IMAGE_WORDS}  # the version to keep
 
 
-class _Look(NamedTuple):
-    pixels: bytes  # a digest
-    thumbnail: np.ndarray
-    contrast: float
-    size: tuple[int, ...]
-    lossy: bool
+def _code(features: np.ndarray, name: str) -> np.ndarray:
+    """64 bits for each row: on which side of as many fixed random planes it lies. Similar rows share most of them."""
+    planes = np.frombuffer(hashlib.shake_128(name.encode()).digest(features.shape[1] * 64), np.int8).reshape(-1, 64)
+    return np.packbits(features @ (planes + np.float32(0.5)) > 0, axis=1).view(">u8")[:, 0].astype(np.uint64)
 
 
-def _look(item: Item, bands: str | None) -> _Look | None:
-    try:
-        image, size, lossy = open_small(item, 4 * SIDE, bands)
-    except BadImage:
-        return None
-    brightness, *colours = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR).convert("YCbCr").split()
-    grey = np.asarray(brightness, np.float32).ravel()
-    coarse = [4 * np.asarray(colour.reduce(4), np.float32).ravel() for colour in colours]  # JPEG keeps little colour
-    pixels = hashlib.sha256(image.tobytes() + repr(size).encode()).digest()
-    return _Look(pixels, np.concatenate([grey, *coarse]), float(np.linalg.norm(grey - grey.mean())), size, lossy)
+def _centred(thumbnails: np.ndarray) -> np.ndarray:
+    grey = thumbnails[:, : SIDE**2].astype(np.float32)
+    return grey - grey.mean(1, keepdims=True)
 
 
-def copies_among(splits: Sequence[Items], bands: str | None) -> np.ndarray:
-    """For each image of the splits in turn, a number that its copies share.
+@dataclass
+class _Looks(Dataset):
+    """Item (split, first) has the marks and the thumbnails of a chunk of images.
+
+    An image's marks are a hash of its pixels, a sketch that saving it again hardly changes, a hash of its size, and
+    its mean colour and contrast. The first three are 0 for an unreadable image, a flat or tiny one, and a lossy one.
+    """
+
+    splits: Sequence[Items]
+    bands: str | None
+
+    def __getitem__(self, key: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+        items = self.splits[key[0]]
+        rows = range(len(items))[key[1] : key[1] + CHUNK]
+        marks = np.zeros((len(rows), 4), np.uint64)
+        small = np.zeros((len(rows), SIDE, SIDE, 3), np.uint8)
+        for place, row in enumerate(rows):
+            with suppress(BadImage):
+                image, size, is_lossy = open_small(items[row], 4 * SIDE, self.bands)
+                hashed = hashlib.sha256(repr(size).encode() + image.tobytes()).digest()
+                marks[place, 0] = int.from_bytes(hashed[:8])
+                marks[place, 2] = 0 if is_lossy else zlib.crc32(repr(size).encode())
+                if min(size) >= SIDE:
+                    small[place] = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+        grey, *colours = Image.fromarray(small.reshape(-1, SIDE, 3)).convert("YCbCr").split()
+        planes = [grey, *(colour.reduce(4) for colour in colours)]  # JPEG keeps little colour
+        thumbnails = np.concatenate([np.asarray(plane).reshape(len(rows), -1) for plane in planes], 1)
+        coarse = np.asarray(grey.reduce(2), np.float32).reshape(len(rows), SIDE // 2, SIDE // 2)
+        slopes = np.concatenate([np.diff(coarse, axis=axis).reshape(len(rows), -1) for axis in (1, 2)], 1)
+        has_contrast = np.linalg.norm(_centred(thumbnails), axis=1) > 4 * SIDE
+        marks[has_contrast, 1] = _code(slopes[has_contrast], "sketch")
+        tones = [*(np.asarray(plane).reshape(len(rows), -1).mean(1) for plane in planes), coarse.std((1, 2))]
+        marks[:, 3] = np.stack(tones, 1).round().astype("<u2").view("<u8")[:, 0]
+        return marks, thumbnails
+
+
+def _may_differ(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """By their marks: whether one of two images was resized or saved with loss. If not, a copy has the same pixels."""
+    return (one[:, 2] != other[:, 2]) | (one[:, 2] == 0)
+
+
+def _near_copies(marks: np.ndarray, thumbnails: np.ndarray) -> np.ndarray:
+    """(2, pairs). Each order puts similar thumbnails side by side, and only those are compared."""
+    rows = np.unique(marks[:, 0], return_index=True)[1]
+    rows = rows[marks[rows, 1] != 0]
+    chunks = np.array_split(rows, len(rows) // 2**14 + 1)
+    contrast = np.concatenate([np.linalg.norm(_centred(thumbnails[chunk]), axis=1) for chunk in chunks])
+    weights = np.where(np.arange(thumbnails.shape[1]) < SIDE**2, 1, 4).astype(np.float32)
+    pairs = [np.zeros((2, 0), np.int64)]
+    for number in range(ORDERS):
+        codes = np.concatenate([_code(_centred(thumbnails[chunk]), f"order {number}") for chunk in chunks])
+        order = codes.argsort()
+        for step in range(1, NEIGHBOURS + 1):
+            ends = np.stack([order[:-step], order[step:]])
+            ends = ends[:, np.bitwise_count(codes[ends[0]] ^ codes[ends[1]]) <= 6]  # a copy differs in about two
+            for part in np.array_split(ends, ends.shape[1] // 2**14 + 1, axis=1):
+                one, other = rows[part]
+                distance = np.linalg.norm(weights * (thumbnails[one] - thumbnails[other].astype(np.float32)), axis=1)
+                are_copies = (distance < TOLERANCE * contrast[part].min(0)) & _may_differ(marks[one], marks[other])
+                pairs.append(rows[part[:, are_copies]])
+    return np.concatenate(pairs, 1)
+
+
+def _links(keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """(2, pairs), which join each position that `counts` to the first with its key."""
+    rows = np.flatnonzero(counts)
+    _, firsts, members = np.unique(keys[rows], return_index=True, return_inverse=True)
+    return np.stack([rows, rows[firsts][members]])
+
+
+def _connected(links: Sequence[np.ndarray], count: int) -> np.ndarray:
+    from scipy.sparse import coo_array, csgraph  # slow to import
+
+    ends = np.concatenate(links, 1)
+    return csgraph.connected_components(coo_array((np.ones(ends.shape[1]), ends), (count, count)))[1].astype(np.int64)
+
+
+def look_at(splits: Sequence[Items], revision: str, bands: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """For each image of the splits in turn, its marks, and a number that its copies share. They are cached.
 
     A copy has the same pixels, or was resized or saved with loss, and has nearly the same thumbnail.
     """
-    from sklearn.neighbors import NearestNeighbors  # slow to import
-
-    with ThreadPoolExecutor(4) as pool:  # Pillow decodes without Python's lock
-        places = [(items, row) for items in splits for row in range(len(items))]
-        looks = list(pool.map(lambda place: _look(place[0][place[1]], bands), places))
-    firsts: dict[bytes, int] = {}
-    links = [(firsts.setdefault(look.pixels, row), row) for row, look in enumerate(looks) if look]
-    # A flat or a tiny image looks like too many others.
-    usable = {row: look for row in firsts.values() if (look := looks[row]) and look.contrast > 4 * SIDE}
-    usable = {row: look for row, look in usable.items() if min(look.size) >= SIDE}
-    if len(usable) > 1:
-        rows = list(usable)
-        thumbnails = np.stack([look.thumbnail for look in usable.values()])
-        search = NearestNeighbors(n_neighbors=min(NEIGHBOURS, len(rows) - 1)).fit(thumbnails - thumbnails.mean(0))
-        for row, distances, nearest in zip(rows, *search.kneighbors(), strict=True):
-            for distance, place in zip(distances, nearest, strict=True):
-                one, other = usable[row], usable[rows[place]]
-                was_changed = one.size != other.size or one.lossy or other.lossy
-                if was_changed and distance < TOLERANCE * min(one.contrast, other.contrast):
-                    links.append((row, rows[place]))
-    return _connected(links, len(looks))
-
-
-def _connected(links: Sequence[tuple[int, int]], count: int) -> np.ndarray:
-    from scipy.sparse import coo_array, csgraph
-
-    ends = np.array(links, np.int64).reshape(-1, 2).T
-    return csgraph.connected_components(coo_array((np.ones(len(links)), ends), (count, count)))[1].astype(np.int64)
-
-
-def find_groups(
-    splits: Sequence[Items], named: np.ndarray | None, revision: str, bands: str | None, most: float = MOST_SEARCHED
-) -> np.ndarray | None:
-    """A number for each image of the splits, which copies and the rows of a `named` group share. None if none do."""
     count = sum(map(len, splits))
-    keys = [] if named is None else [named.tolist()]
-    if count <= most and not isinstance(splits[0], np.ndarray):  # a published dataset stays as it is
-        path = cache_dir() / "copies" / f"{digest(revision, bands, SIDE, TOLERANCE)}.npy"
-        cached = load_cached(path, (count,))
-        keys.append((cached.array if cached else copies_among(splits, bands)).tolist())
-        if not cached:
-            try_to_cache(path, np.array(keys[-1]), {})
-    links = []
-    for values in keys:
-        firsts: dict[object, int] = {}
-        links += [(firsts.setdefault(value, row), row) for row, value in enumerate(values) if value != ""]
-    links = [(first, row) for first, row in links if first != row]
-    return _connected(links, count) if links else None
+    path = cache_dir() / "copies" / f"{digest(revision, bands, SIDE, TOLERANCE)}.npy"
+    if cached := load_cached(path, (count, 5)):
+        return np.array(cached.array[:, :4]), cached.array[:, 4].astype(np.int64)
+    keys = [(split, first) for split, items in enumerate(splits) for first in range(0, len(items), CHUNK)]
+    workers = min(len(keys) // 2, os.cpu_count() or 1, 32)
+    settings: dict[str, Any] = dict(batch_size=None, collate_fn=tuple, generator=torch.Generator())
+    loader = DataLoader(_Looks(splits, bands), sampler=keys, num_workers=workers * (workers > 1), **settings)
+    chunks = tqdm(loader, "looking for copies", leave=False, disable=None)
+    marks, thumbnails = map(np.concatenate, zip(*chunks, strict=True))
+    copies = _connected([_links(marks[:, 0], marks[:, 0] != 0), _near_copies(marks, thumbnails)], count)
+    try_to_cache(path, np.column_stack([marks, copies.astype(np.uint64)]), {})
+    return marks, copies
+
+
+def find_groups(copies: np.ndarray, named: np.ndarray | None) -> np.ndarray | None:
+    """A number for each image, which copies and the rows of a `named` group share. None if each is alone."""
+    if named is not None:
+        links = [_links(copies, copies >= 0), _links(pd.factorize(named)[0], named != "")]
+        copies = _connected(links, len(copies))
+    return copies if copies.max() + 1 < len(copies) else None
+
+
+def among(marks: np.ndarray, seen: np.ndarray, exactly: bool = False) -> np.ndarray:
+    """Which images are among the `seen`, by their marks: with the same pixels, or else saved again."""
+    found = np.isin(marks[:, 0], seen[:, 0]) & (marks[:, 0] != 0)
+    seen = seen[seen[:, 1] != 0]
+    for bits in np.arange(1, 64, 3, dtype=np.uint64) if len(seen) and not exactly else ():
+        ours, theirs = ((each[:, 1] << bits) | (each[:, 1] >> (np.uint64(64) - bits)) for each in (marks, seen))
+        order = theirs.argsort()
+        places = np.searchsorted(theirs[order], ours)
+        for step in range(-NEIGHBOURS, NEIGHBOURS):
+            other = seen[order[(places + step) % len(seen)]]
+            is_near = np.bitwise_count(marks[:, 1] ^ other[:, 1]) <= FLIPPED_BITS
+            rows = np.flatnonzero(is_near & (marks[:, 1] != 0) & _may_differ(marks, other))
+            one, two = (each[rows, 3:].astype("<u8").view("<i2") for each in (marks, other))
+            found[rows] |= (np.abs(one - two) <= TONE_CHANGE).all(1)
+    return found
 
 
 class _Pair(NamedTuple):

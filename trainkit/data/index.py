@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import safetensors.numpy
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,7 +24,7 @@ from trainkit.data.files import SAMPLE, Files, measure, spread
 from trainkit.data.images import Encoded, Item, Items
 from trainkit.data.named import read_published
 from trainkit.data.roles import has_several
-from trainkit.data.sets import hold_out
+from trainkit.data.sets import HELD_OUT, hold_out
 from trainkit.errors import UserError, blame, say_once
 from trainkit.launch.options import DataOptions
 from trainkit.store.files import digest, replacing, with_tuples
@@ -52,17 +53,32 @@ class Index:
     sources: tuple[dict[str, Any], ...] = ()  # of each split: its Table's, with the `flag` that says where it lies
     rows: np.ndarray | None = None  # of its source, for the splits that are not files
     revision: str = ""  # changes whenever a file is touched, which a sample of checksums can miss
+    marks: np.ndarray | None = None  # (images, 4), by which an image is known when it is saved again; see copies.py
+    inherited: np.ndarray | None = None  # the marks of all that the model's parents were trained on
+    seen_before: np.ndarray | None = None  # true for the images that are among those
 
     @property
-    def leaked(self) -> np.ndarray | None:
-        """The evaluation images whose group is trained on."""
-        return None if self.groups is None else ~self.trained & np.isin(self.groups, self.groups[self.trained])
+    def leaked(self) -> np.ndarray:
+        """The evaluation images that a parent was trained on, or whose group is trained on."""
+        seen = self.trained if self.seen_before is None else self.trained | self.seen_before
+        return ~self.trained & with_their_groups(seen, self.groups)
+
+    @property
+    def seen(self) -> np.ndarray | None:
+        """The marks of all that the model and its parents were trained on, if they are known."""
+        if self.marks is None:
+            return None
+        return np.concatenate([self.marks[self.trained], *([] if self.inherited is None else [self.inherited])])
 
     @property
     def fingerprint(self) -> str:
         """Of the images' contents, order, labels and splits, and not of their names, place or times."""
         arrays = self.sizes, self.labels, self.checksums, self.trained
         return digest(self.classes, self.unseen_classes, [hashlib.sha256(each.data).hexdigest() for each in arrays])
+
+
+def with_their_groups(chosen: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    return chosen if groups is None else np.isin(groups, groups[chosen])
 
 
 @dataclass(frozen=True)
@@ -77,9 +93,11 @@ class DataRequest:
     max_bad_share: float = DataOptions.max_bad_share
     asked_for_workers: bool = False
     bands: str | None = None
-    index: Index | None = None  # on the main process: that of a run which is resumed, or of a model which is scored
+    unseen_data: bool = False
+    index: Index | None = None  # on the main process: of the run that is resumed, or the model that is scored or tuned
     is_own: bool = False  # whether `data` is meant to be that run's
     resumes: bool = False
+    model: str = ""  # the name of that model, if it is one of ours
 
     def place(self, flag: str) -> str:
         """Where the split of this flag lies. Its path is looked for inside the data first."""
@@ -160,15 +178,36 @@ def new_index(
     )
 
 
-def with_held_out(index: Index, groups: np.ndarray | None) -> Index:
-    """Without an evaluation split, a tenth of each class's groups is held out."""
-    trained = index.trained.copy()
-    if trained.all():
-        strata = torch.from_numpy(0 * index.labels if has_several(index.classes) else index.labels)  # most are rare
-        held = hold_out(strata, groups)[1]
-        trained[(held if len(held) else hold_out(strata)[1]).numpy()] = False
-    index = replace(index, trained=trained, groups=groups)
+def with_held_out(index: Index, held: np.ndarray | None = None) -> Index:
+    """Without an evaluation split, `held` are held out. By default they are a seeded tenth of each class."""
+    if index.trained.all():
+        if held is None:
+            held = np.isin(np.arange(len(index.labels)), hold_out(torch.from_numpy(index.labels))[1])
+        index = replace(index, trained=~held)
     return replace(index, identity=index.identity or index.fingerprint)
+
+
+def hashed_tenth(index: Index, named: np.ndarray | None) -> np.ndarray:
+    """The groups that a hash of their name, or else of their pixels, holds out. Other files play no part in that.
+
+    A class that would have under half of its share gets those that come next, and each keeps a group for training.
+    """
+    assert index.marks is not None
+    keys = index.marks[:, 0] | np.uint64(2**63)
+    if named is not None:
+        keys = np.where(named != "", pd.util.hash_array(named) >> np.uint64(1), keys)
+    groups = np.arange(len(keys)) if index.groups is None else index.groups
+    order = np.lexsort((keys, groups))
+    firsts = order[np.diff(groups[order], prepend=-1) != 0]  # of each group, the image with the least key
+    chances = pd.util.hash_array(keys[firsts]) / 2.0**64
+    if index.seen_before is not None:
+        chances[groups[index.seen_before]] = np.inf
+    chances[index.marks[firsts, 0] == 0] = np.inf  # unreadable
+    strata = 0 * firsts if has_several(index.classes) else index.labels[firsts]  # most combinations are rare
+    ranks = pd.Series(chances).groupby(strata).rank(method="first").to_numpy()
+    sizes = np.bincount(strata)[strata]
+    is_wanted = (chances < HELD_OUT) | (ranks <= np.maximum(1, HELD_OUT / 2 * sizes))
+    return (is_wanted & (ranks < sizes) & np.isfinite(chances))[groups]
 
 
 def open_items(index: Index, request: DataRequest) -> list[Items]:
@@ -271,28 +310,16 @@ def read_index(folder: Path) -> Index | None:
     return None
 
 
-def trained_on(kept: Index, items: Items, positions: Iterable[int] | None = None) -> np.ndarray | None:
-    """Which of `items`, or of those at `positions`, the run trained on. None if its Index cannot tell.
-
-    An image is known by its bytes, or, where the run took no checksum of its file, by that file's name and size.
-    """
-    unsampled = kept.trained & (kept.checksums <= 0)
-    by_name = unsampled.any() and len(kept.names) and isinstance(items, Files)
-    if unsampled.any() and not by_name and positions is None:
-        return None
+def trained_on(kept: Index, items: Items, positions: Iterable[int]) -> np.ndarray:
+    """Which of `items` at `positions` have the checksum of an image that the run trained on."""
     checksums = set(kept.checksums[kept.trained].tolist()) - {0}
     found = np.zeros(len(items), bool)
-    for index in range(len(items)) if positions is None else positions:
+    for index in positions:
         found[index] = item_checksum(items[index], kept.piece) in checksums
-    if by_name and positions is None and isinstance(items, Files):
-        names = kept.names.tobytes().split(b"\0")
-        known = {(os.path.basename(names[index]), kept.sizes[index]) for index in np.flatnonzero(unsampled)}
-        pairs = zip(items.relative(), measure(items)[0], strict=True)
-        found |= [(os.fsencode(os.path.basename(name)), size) in known for name, size in pairs]
     return found
 
 
 def files_fingerprint(files: Sequence[str | Path]) -> str:
     """The fingerprint of a dataset of your own, from its files in the order in which it reads them."""
     rows = np.arange(len(files))
-    return with_held_out(new_index([list(files)], [{}], rows, 0 * rows, ()), None).fingerprint
+    return with_held_out(new_index([list(files)], [{}], rows, 0 * rows, ())).fingerprint

@@ -22,7 +22,7 @@ from trainkit.data.arrow import arrow_table, shards_source, table_files
 from trainkit.data.bad_images import replace_bad
 from trainkit.data.batches import UNUSED_WORKERS
 from trainkit.data.columns import NONE, READING_FLAGS, Reading, Table, folder_table, some, values_of, words_of
-from trainkit.data.copies import check_pairs, find_groups
+from trainkit.data.copies import among, check_pairs, find_groups, look_at
 from trainkit.data.files import Files, is_image, list_folder, spread, walk
 from trainkit.data.images import (
     EXTENSIONS,
@@ -41,11 +41,13 @@ from trainkit.data.index import (
     Index,
     find_again,
     has_same_images,
+    hashed_tenth,
     new_index,
     open_items,
     select,
     trained_on,
     with_held_out,
+    with_their_groups,
 )
 from trainkit.data.label_files import is_named_for_labels, label_files, with_label_files
 from trainkit.data.named import NAMES, is_cifar_archive, read_cifar_archive, read_published, sets_in
@@ -80,7 +82,7 @@ class Found:
 
 def request_for(options: DataOptions) -> DataRequest:
     reading = Reading(**{name: getattr(options, name) for name in READING_FLAGS})
-    names = ("dataset_dir", "white_level", "bands", "max_device_gib", "max_bad_share")
+    names = ("dataset_dir", "white_level", "bands", "unseen_data", "max_device_gib", "max_bad_share")
     return DataRequest(options.data, reading=reading, **{name: getattr(options, name) for name in names})
 
 
@@ -230,36 +232,68 @@ def find_images(request: DataRequest, purpose: Purpose) -> Found:
                 )
             say(f"warning: {len(match.changed):,} images have changed since this run began, such as {example}")
         copies = trained_on(kept, match.splits[-1], [at - offset for at in match.changed if at >= offset])
-        return Found(match.index, match.splits, trained=kept.trained[offset:] | copies)
+        return Found(match.index, match.splits, trained=(kept.trained | kept.leaked)[offset:] | copies)
 
     found = list_images(request, purpose)
     today = found.index
-    is_same = bool(kept and has_same_images(kept, today))
-    if kept and is_same and request.resumes:  # under other names
+    if kept and request.resumes and has_same_images(kept, today):  # under other names
         places = {name: getattr(today, name) for name in ("names", "sizes", "sources", "rows", "revision")}
         return Found(replace(kept, **places), found.splits)
+    return divided(found, request, purpose)
+
+
+def divided(found: Found, request: DataRequest, purpose: Purpose) -> Found:
+    """With its copies, its groups, what the request's model has seen, and any held-out images."""
     items = found.splits[0]
     check_depth([items[at] for at in spread(len(items), 64)], request.white_level, request.bands)
-    groups = find_groups(found.splits, found.named_groups, today.revision, request.bands)
-    found = replace(found, index=with_held_out(today, groups), named_groups=None)
-    if kept and not request.resumes:
-        items = found.splits[-1]
-        return replace(found, trained=kept.trained[-len(items) :] if is_same else trained_on(kept, items))
-    return found
+    marks, copies = look_at(found.splits, found.index.revision, request.bands)
+    is_published = found.index.sources[0]["kind"] == "named"  # it keeps its protocol
+    index = replace(found.index, marks=marks, groups=None if is_published else find_groups(copies, found.named_groups))
+    seen = None if request.resumes else _seen_by(request, index, found.splits, is_published)
+    if request.index and not request.resumes and purpose == "training":
+        index = replace(index, inherited=request.index.seen, seen_before=None if is_published else seen)
+    needs_hashing = index.trained.all() and not is_published
+    index = with_held_out(index, hashed_tenth(index, found.named_groups) if needs_hashing else None)
+    trained = None if seen is None else with_their_groups(seen, index.groups)[-len(found.splits[-1]) :]
+    return replace(found, index=index, named_groups=None, trained=trained)
+
+
+def _seen_by(request: DataRequest, index: Index, splits: list[Items], exactly: bool) -> np.ndarray | None:
+    """Which of the images the request's model and its parents were trained on. None if it has no record."""
+    kept = request.index
+    if kept and has_same_images(kept, index):
+        return kept.trained | kept.leaked
+    if kept and kept.seen is not None and index.marks is not None:
+        return among(index.marks, kept.seen, exactly)
+    if request.model and not request.unseen_data:
+        raise UserError(
+            f"{request.model} is from an earlier release, whose record cannot tell whether it was trained on these "
+            "images. If it was trained on none of them, add --unseen-data"
+        )
+    return np.concatenate([trained_on(kept, items, range(len(items))) for items in splits]) if kept else None
 
 
 def describe_split(index: Index) -> None:
     if index.first_split == len(index.labels):
-        kept = (
-            ""
-            if index.groups is None
-            else f". None of the {index.groups.max() + 1:,} groups or sets of copies is divided"
-        )
-        say(f"note: there is no validation split, so {(~index.trained).sum():,} images are held out{kept}")
-    if index.leaked is not None and index.leaked.any():
+        groups = "" if index.groups is None else f", and none of the {index.groups.max() + 1:,} groups is divided"
+        say(f"note: there is no validation split, so {(~index.trained).sum():,} images are held out{groups}")
+    if count := index.leaked.sum():
         say(
-            f"warning: {index.leaked.sum():,} evaluation images are copies of training images, or in their groups. "
-            "They flatter `accuracy`, and `accuracy_without_copies` leaves them out, if any others remain"
+            f"note: the score leaves out {count:,} evaluation images that are trained on, or whose copies or groups are"
+        )
+
+
+def _check_split(index: Index, data: str) -> None:
+    fix = "Add other images, or if the groups need not stay apart, give --group-column none"
+    if index.trained.all():
+        raise UserError(
+            f"--data {data} has too few different images that the model has not seen to hold any out. {fix}"
+        )
+    is_unreadable = index.marks is not None and index.marks[:, 0] == 0
+    if (index.trained | index.leaked | is_unreadable).all() and index.leaked.any():
+        raise UserError(
+            f"every evaluation image of {data} is trained on, or has a copy or a group that is. To hold out a part of "
+            f"the training split instead, give --eval-split none. {fix}"
         )
 
 
@@ -295,9 +329,12 @@ def load_data(
     if labelled or few_shot:
         _check_labels(found, request.data, several_labels)
     held_out = len(found.splits) == 1
-    if training and index.trained.all():
-        raise UserError(f"--data {request.data} has too few images to hold any out: add some, or a val folder")
-    if training or not held_out:
+    if training and not request.resumes:
+        _check_split(index, request.data)
+    leaked = index.leaked
+    if (index.trained | leaked).all() or (found.trained is not None and not training):
+        leaked = np.zeros_like(leaked)  # a run that has begun must have a score, and a scored model has its own record
+    if training:
         describe_split(index)
 
     framing = Framing(side, crop_zoom or 1.0, resample, pad, request.white_level, stretch, centring, request.bands)
@@ -307,12 +344,14 @@ def load_data(
     fingerprint = index.fingerprint
     key = digest(FORMAT_VERSION, index.revision, fingerprint, framing.key) if resident else None
     with accelerator.local_main_process_first():  # the others then find the cache
-        splits = [_split(index, number, items, framing, key) for number, items in enumerate(found.splits)]
+        splits = [_split(index, leaked, number, items, framing, key) for number, items in enumerate(found.splits)]
     train, train_faults = splits[0]
     val, val_faults = splits[-1]
     if held_out:
         val = train.subset(torch.from_numpy(np.flatnonzero(~index.trained)))
         train = train.subset(torch.from_numpy(np.flatnonzero(index.trained)))
+    elif training and not labelled and leaked.any():  # a classifier scores those too, under another name
+        val = val.subset(torch.from_numpy(np.flatnonzero(~leaked[index.first_split :])))
 
     train = _without_bad(train, train_faults, request.max_bad_share, training)
     val = _without_bad(val, val_faults, request.max_bad_share, training=False)
@@ -380,12 +419,13 @@ def load_unlabelled(
     return ImageSet(items, np.arange(len(items)), torch.zeros(len(items), dtype=torch.long), framing)
 
 
-def _split(index: Index, number: int, items: Items, framing: Framing, key: str | None) -> tuple[ImageSet, Unread]:
+def _split(
+    index: Index, leaked: np.ndarray, number: int, items: Items, framing: Framing, key: str | None
+) -> tuple[ImageSet, Unread]:
     """With a `key` for the cache, it is decoded."""
     span = slice(index.first_split, None) if number else slice(index.first_split)
     images = ImageSet(items, np.arange(len(items)), torch.tensor(index.labels[span]), framing)
-    if index.groups is not None and index.leaked is not None:
-        images = replace(images, groups=index.groups[span], leaked=index.leaked[span])
+    images = replace(images, groups=None if index.groups is None else index.groups[span], leaked=leaked[span])
     if key is None:
         return images, {}
     pixels, unread = _decode(items, framing, f"{key}-{number}")

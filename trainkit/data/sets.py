@@ -36,7 +36,7 @@ class ImageSet:
     random_crop: bool = False  # the noise then places each square, as it is read
     bad: Tally = field(default_factory=Tally)  # the images that were replaced or left out
     groups: np.ndarray | None = None  # for each item, a number that its copies and its group share
-    leaked: np.ndarray | None = None  # for each item, whether one of those is trained on, and it is not
+    leaked: np.ndarray | None = None  # for each item, whether it is for evaluation, and yet the model has seen it
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -113,7 +113,7 @@ class ImageData:
     held_out: bool = False  # whether `val` was cut from the training images
     unseen_classes: tuple[str, ...] = ()
     fingerprint: str = ""
-    # Of the items of `val`, those that the model being scored was trained on. None if that cannot be told.
+    # Of the items of `val`, those that the model being scored has seen. None for a model with no record.
     trained: np.ndarray | None = None
     index: Any = None  # the Index
     undecided: str = ""  # why there are no labels, where more than one column could be the label

@@ -67,6 +67,8 @@ def accelerator_settings(
     group = InitProcessGroupKwargs(timeout=TIMEOUT)
     group.backend = backend if processes > 1 and not cpu else None  # its constructor turns None into nccl
     ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+    if isinstance(options, TrainOptions) and options.quantization_bits != 32:
+        ddp.bucket_cap_mb = 2  # so that the slow link is busy while the backward pass still runs
     if isinstance(options, TrainOptions) and options.ddp_bucket_cap_mb:
         ddp.bucket_cap_mb = options.ddp_bucket_cap_mb
     settings: dict[str, Any] = {

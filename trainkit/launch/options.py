@@ -93,6 +93,7 @@ class DataOptions(LaunchOptions):
     class_depth: int | None = option(None, "the label is this many levels of folders", low=1, high=16)
     white_level: int | None = option(None, "the value of white in 16-bit images; by default 65535", low=1, high=2**32)
     bands: str | None = option(None, "a TIFF's red, green and blue bands, counted from 1, as in 4,3,2", words="joined")
+    unseen_data: bool = option(False, "vouch that an older model was trained on none of these images", free=True)
     max_bad_share: float = option(0.05, "stop if a greater share of images cannot be read", low=0, high=1, free=True)
 
 
@@ -124,7 +125,7 @@ class TrainOptions(DataOptions):
     )
     powersgd_rank: int = option(0, "send gradients as PowerSGD's factors of this rank; 0 is off", low=0, high=1024)
     ddp_bucket_cap_mb: float | None = option(
-        None, "MiB of gradients that DDP sends at a time; by default 25. Less starts the sending sooner", above=0
+        None, "MiB of gradients that DDP sends at a time; by default 25, or 2 if they are quantised", above=0
     )
     project: str | None = option(None, "the trackers' project; by default the run folder's name", free=True)
     run_name: str | None = option(None, "the run's name in that project", free=True)

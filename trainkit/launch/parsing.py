@@ -67,7 +67,11 @@ class _Parser(HfArgumentParser):
         elif "choices" not in settings:
             settings["metavar"] = {int: "N", float: "X"}.get(settings.get("type", str), "TEXT")
         default = settings.get("default")
-        if settings.get("help") and default is not False and default not in (None, "", []):
+        if (
+            "by default" not in settings.get("help", "by default")
+            and default is not False
+            and default not in (None, "", [])
+        ):
             settings["help"] += f" (default: {' '.join(map(str, default)) if isinstance(default, list) else default})"
         settings["default"] = argparse.SUPPRESS  # so that only what was typed is returned
 

@@ -37,17 +37,23 @@ def groups_of(images: ImageSet, positions: Tensor) -> np.ndarray | None:
     return None if images.groups is None else images.groups[images.rows[positions.cpu().numpy()]]
 
 
-def accuracy_scores(correct: Tensor, positions: Tensor, images: ImageSet) -> dict[str, Any]:
-    """For `log_evaluation` or `finish_job`. `positions` are the batches' `indices`, gathered as `correct` is."""
-    right = correct.cpu().numpy().astype(bool)
+def unseen_among(images: ImageSet, positions: Tensor) -> np.ndarray:
+    """False for each that the model has seen, itself or through a copy or its group."""
     rows = images.rows[positions.cpu().numpy()]
+    return np.ones(len(rows), bool) if images.leaked is None else ~images.leaked[rows]
+
+
+def accuracy_scores(correct: Tensor, positions: Tensor, images: ImageSet) -> dict[str, Any]:
+    """Of the unseen images, for `log_evaluation` or `finish_job`. `positions` are the gathered batches' `indices`."""
+    whole = correct.cpu().numpy().astype(bool)
+    unseen = unseen_among(images, positions)
+    right = whole[unseen]
+    positions = positions.cpu()[unseen]
+    rows = images.rows[positions.numpy()]
     groups = groups_of(images, positions)
     scores: dict[str, Any] = {"accuracy": float(right.mean()), "accuracy_interval": interval(right, groups)}
-    if images.leaked is not None and groups is not None and (leaked := images.leaked[rows]).any():
-        scores["copies"] = int(leaked.sum())
-        if not leaked.all():
-            scores["accuracy_without_copies"] = float(right[~leaked].mean())
-            scores["accuracy_without_copies_interval"] = interval(right[~leaked], groups[~leaked])
+    if not unseen.all():
+        scores |= {"accuracy_with_copies": float(whole.mean()), "copies": int((~unseen).sum())}
     scores[ANSWERS] = {
         "images": hashlib.sha256(rows.tobytes()).hexdigest()[:16],
         "correct": "".join(np.where(right, "1", "0")),

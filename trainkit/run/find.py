@@ -24,6 +24,7 @@ from trainkit.launch.job import on_main
 from trainkit.launch.options import DataOptions, LaunchOptions, TrainOptions, defaults_of, training_options, was_typed
 from trainkit.old_runs import read_run_json, stored_index
 from trainkit.run.checkpoints import list_checkpoints
+from trainkit.run.training_record import knowing
 from trainkit.store.files import digest, with_tuples
 
 Config = TypeVar("Config")
@@ -153,10 +154,13 @@ def resumed_config(options: TrainOptions, kind: Callable[..., Config], derived: 
 
 
 def data_request(options: DataOptions) -> DataRequest:
-    """What `load_data` needs of the options. A resumed run asks for the images that it began with."""
+    """What `load_data` needs of the options. A resumed run brings its Index, and a new one that of `--init-from`."""
     request = replace(request_for(options), asked_for_workers=was_typed(options, "workers"))
-    run = own_run(options) if isinstance(options, TrainOptions) else None
-    return _resuming(request, run) if run and rank() == 0 else request
+    if not isinstance(options, TrainOptions) or rank() != 0:
+        return request
+    if run := own_run(options):
+        return _resuming(request, run)
+    return knowing(request, options.init_from) if options.init_from else request
 
 
 def _resuming(request: DataRequest, run: Path) -> DataRequest:

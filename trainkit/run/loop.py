@@ -18,7 +18,7 @@ from tqdm import tqdm
 from trainkit.data.bad_images import Tally, TooManyBad, too_many
 from trainkit.data.batches import Examples, InOrder, Share, Shares, loader_settings, note_unused_workers, screening
 from trainkit.data.sets import Collate, as_examples
-from trainkit.errors import UserError, blame, say, say_once
+from trainkit.errors import UserError, blame, say
 from trainkit.launch.devices import seed_generators, to_device
 from trainkit.launch.environment import LAUNCHER, shard_count
 from trainkit.launch.job import end_job
@@ -58,7 +58,9 @@ def steps(run: Run) -> Iterator[int]:
             run.progress.step_closed = False
             yield step
             if not run.progress.step_closed:
-                say_once("warning: a step did not reach tk.end_step(run), so nothing is logged, saved or stopped")
+                raise UserError(
+                    "a step did not reach tk.end_step(run), so it was not logged or saved: call that in each"
+                )
     finally:
         for kind, handler in handlers.items():
             signal.signal(kind, signal.SIG_DFL if handler is None else handler)
@@ -107,7 +109,7 @@ def evaluation_due(run: Run) -> bool:
     due = step % (run.options.eval_every or run.steps_per_epoch) == 0 or step == run.total_steps
     if due:
         _read_clock(run)
-        share_buffers(run.model)
+        share_buffers([run.model, run.model_to_save, *run.accelerator._custom_objects])
         seed_generators(derive_seed(run.options.seed, EVALUATION), run.accelerator.device)
     return due
 

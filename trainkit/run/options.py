@@ -30,7 +30,7 @@ from trainkit.launch.options import (
 )
 from trainkit.launch.parsing import typed_flags
 from trainkit.launch.presets import as_options, find_preset, read_yaml
-from trainkit.old_runs import read_run_json
+from trainkit.old_runs import ADJUSTED, read_run_json
 from trainkit.run.checkpoints import list_checkpoints
 from trainkit.run.find import DATA_PATHS, first_inputs, moved_run, own_run, same_name, same_place, script_name
 from trainkit.run.state import Run
@@ -48,6 +48,7 @@ def parse_options(
     *,
     recipes: Mapping[str, Values] | None = None,
     configs: str | None = None,
+    recommended: Values | None = None,
 ) -> Options:
     """Read the command line. Of these, the last that sets an option wins:
 
@@ -55,6 +56,7 @@ def parse_options(
 
     `recipes` are chosen by the option `recipe`, and one's entry `under_smoke` amends `smoke`. `configs` is the folder
     in configs/ with the names that the option `config` takes. Given alone, a --dataset-dir with a dataset is the data.
+    `recommended` are defaults for a new run, such as its recipe. A run that began without them keeps its own.
     """
     sys.excepthook = exit_on_error
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -64,11 +66,19 @@ def parse_options(
     named, file = _read_config(kind, typed.get("config"), configs)
     chosen = named | file | typed
 
-    recipe = dict(recipes[chosen.get("recipe", defaults_of(kind)["recipe"])]) if recipes else {}
+    if recommended and not (chosen.get("output_dir") or chosen.get("smoke")):
+        plain = parse_options(kind, smoke, preset, argv, recipes=recipes, configs=configs)
+        unknown = {name for typed_name in chosen for name in ADJUSTED.get(typed_name, "").split()} - chosen.keys()
+        run = own_run(plain, unknown)
+        if run and not (recommended.keys() - chosen.keys()) & set(read_run_json(run)["request"]["typed"]):
+            return plain
+
+    wanted = {**defaults_of(kind), **(recommended or {}), **(smoke if chosen.get("smoke") else {}), **chosen}
+    recipe = dict(recipes[wanted["recipe"]]) if recipes else {}
     smoke = {**smoke, **recipe.pop("under_smoke", {})}
     stored = _run_to_resume(kind, chosen)
     layers = {
-        Layer.PRESET: {**(preset or {}), **recipe, **named},
+        Layer.PRESET: {**(preset or {}), **recipe, **(recommended or {}), **named},
         Layer.SMOKE: smoke if chosen.get("smoke") else {},
         **(_stored_layers(kind, stored) if stored else {}),
         Layer.FILE: file,

@@ -22,10 +22,10 @@ from trainkit.launch.options import (
     merge_options,
     with_preset,
 )
-from trainkit.old_runs import output_owners, read_run_json, stored_index
+from trainkit.old_runs import output_owners, read_run_json
 from trainkit.run.find import RUNS, as_word, command_digest, output_folder, same_place, script_name
 from trainkit.run.options import stored_values
-from trainkit.run.training_record import read_record, run_of
+from trainkit.run.training_record import knowing, read_record, run_of
 from trainkit.store.files import digest, read_json, remove_drafts, set_aside, write_json
 from trainkit.store.weights import model_folder
 
@@ -131,7 +131,7 @@ def start_evaluation(
     options = with_preset(options, known)
     request = replace(request_for(options), is_own=is_own)
     if accelerator.is_main_process and not getattr(options, "predict", None):
-        request = replace(request, index=stored_index(record.manifest, record.data_identity, request))
+        request = knowing(request, saved)
 
     # Any option of the script's own may change a score, as --tta does, though it is free in training.
     own = {name: value for name, value in asdict(options).items() if name not in TrainOptions.__dataclass_fields__}

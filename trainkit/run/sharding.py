@@ -11,7 +11,7 @@ from accelerate import Accelerator, init_empty_weights
 from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
@@ -59,7 +59,7 @@ def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module
         for name in methods:
             if hasattr(part, name):
                 register_fsdp_forward_method(part, name)
-    share_buffers(model)
+    share_buffers([model])
     accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)  # autocast, and no DDP
 
     held = sum(each.to_local().numel() for each in model.parameters() if isinstance(each, DTensor))
@@ -87,11 +87,11 @@ def _take_main_weights(part: nn.Module, device: torch.device) -> None:
             torch.utils.swap_tensors(parameter, nn.Parameter(weight, parameter.requires_grad))
 
 
-def share_buffers(model: nn.Module) -> None:
-    """Give a sharded model the main process's, such as batch norm's statistics, as DDP does by itself."""
-    if isinstance(model, FSDPModule):
-        for buffer in model.buffers():
-            dist.broadcast(buffer, 0)
+def share_buffers(objects: Iterable[object]) -> None:
+    """Give the models among `objects` the main process's buffers, such as batch norm's statistics, which it saves."""
+    buffers = {buffer: None for each in objects if isinstance(each, nn.Module) for buffer in each.buffers()}
+    for buffer in buffers if dist.is_initialized() else ():
+        dist.broadcast(buffer.detach(), 0)
 
 
 def _to_main(shards: DTensor) -> Tensor:

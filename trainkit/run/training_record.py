@@ -1,18 +1,22 @@
 """The one record of how a model was trained. It lies with the weights, for everything that scores or predicts."""
 
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 
-from trainkit.data.index import read_index, save_index
+from trainkit.data.index import INDEX, DataRequest, read_index, save_index
 from trainkit.data.sets import ImageData, ImageSet
-from trainkit.errors import UserError, say
-from trainkit.old_runs import record_fields
+from trainkit.errors import UserError, blame, say
+from trainkit.old_runs import record_fields, stored_index, with_marks
 from trainkit.store.files import FORMAT_VERSION, read_json, write_json
+from trainkit.store.weights import hub_file, is_hub_name
 
 TRAINING = "training"  # the folder inside a model's
 
@@ -58,8 +62,14 @@ def run_of(model: Path) -> Path | None:
 
 
 def read_record(model: str | Path | None) -> TrainingRecord:
-    """Of a run or a model folder. It is empty for what others trained, such as a file or a hub id."""
+    """Of a run, a model folder or a hub id. It is empty for what others trained."""
     folder = Path(model or "").expanduser()
+    if is_hub_name(str(model), 2):
+        with suppress(UserError):  # the model's own loader says what is wrong with its name
+            folder = hub_file(str(model), "config.json").parent
+        for name in ("record.json", INDEX) if os.path.isdir(folder) else ():
+            with blame(f"cannot fetch the record of {model}", Exception), suppress(EntryNotFoundError):
+                hf_hub_download(str(model), f"{TRAINING}/{name}")
     if os.path.exists(folder / "run.json"):
         folder /= "model"
     if not model or not os.path.isdir(folder):
@@ -72,17 +82,25 @@ def read_record(model: str | Path | None) -> TrainingRecord:
     return TrainingRecord(**record_fields(folder, run))
 
 
+def knowing(request: DataRequest, model: str | Path) -> DataRequest:
+    """`request` with the Index of a saved model, which knows what that has seen. For the main process."""
+    record = read_record(model)
+    index = stored_index(record.manifest, record.data_identity, request)
+    run = record.manifest if record.manifest and (record.manifest / "run.json").exists() else None
+    if run and not request.is_own and (index is None or index.marks is None):
+        index = with_marks(run) or index
+    return replace(request, index=index, model=str(model) if record.data_identity else "")
+
+
 def unseen_images(data: ImageData) -> ImageSet:
-    """The evaluation split, or all of a dataset that has none, without any image that the model was trained on."""
+    """The evaluation split, or all of a dataset that has none, without any image that the model has seen."""
     images = data.train.joined(data.val) if data.held_out else data.val
     if data.trained is None:
-        say("warning: the data differs from the model's, and overlap with its training images cannot be ruled out")
-    if data.trained is not None and data.trained[images.rows].any():
+        say("warning: the model has no record of its training images, so none can be left out of this score")
+    elif data.trained[images.rows].any():
         fresh = np.flatnonzero(~data.trained[images.rows])
-        say(f"note: {len(images) - len(fresh):,} images are left out, as the model was trained on them")
+        say(f"note: {len(images) - len(fresh):,} images are left out, as the model has seen them or their groups")
         images = images.subset(torch.from_numpy(fresh))
-    elif data.held_out:
-        say(f"note: this is not the data that the model was trained on, so all its {len(images):,} images are scored")
     if not len(images):
         raise UserError("--data has no image left to score: give images that the model was not trained on")
     return images

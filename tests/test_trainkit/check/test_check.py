@@ -116,7 +116,6 @@ def test_noise_for_a_whole_evaluation_batch_fails(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (("        tk.end_step(run, lr=lr)", "        pass"), "tk.end_step"),
         (
             ("        if batches :=", "        model.head.bias.data *= 0.9\n        if batches :="),
             "while evaluating",

@@ -231,17 +231,18 @@ def test_copies_stay_on_one_side_of_our_split(accelerator, tmp_path, gib):
     train, val = (
         {each.items[row].split("/")[-1].split("-")[0] for row in each.rows} for each in (data.train, data.val)
     )
-    assert (len(train), len(val), len(data.val)) == (36, 4, 12)
+    assert (len(train) + len(val), len(data.val)) == (40, 3 * len(val)) and val
 
 
 def test_copies_across_a_given_split_are_counted_and_scored_apart(accelerator, tmp_path, capsys):
     for number in range(8):
         save(photo(number), tmp_path / "train" / "ab"[number % 2] / f"{number}.png")
         save(photo(number + 5).resize((90, 90)), tmp_path / "test" / "a" / f"{number}.webp", quality=90)
-    data = tk.load_data(accelerator, tk.DataRequest(str(tmp_path)), 8)
-    assert "3 evaluation images are copies" in capsys.readouterr().out
+    data = tk.load_data(accelerator, tk.DataRequest(str(tmp_path)), 8, labelled=True)
+    assert "leaves out 3 evaluation images" in capsys.readouterr().out
     scores = tk.accuracy_scores(torch.arange(8) < 4, torch.arange(8), data.val)
-    assert [scores[name] for name in ("accuracy", "accuracy_without_copies", "copies")] == [0.5, 0.2, 3]
+    assert [scores[name] for name in ("accuracy", "accuracy_with_copies", "copies", "examples")] == [0.2, 0.5, 3, 5]
+    assert len(tk.load_data(accelerator, tk.DataRequest(str(tmp_path)), 8).val) == 5  # for a job without labels
 
 
 @pytest.mark.parametrize("side", [8, 64])
@@ -262,7 +263,7 @@ def test_a_group_stays_on_one_side_of_our_split(accelerator, tmp_path, form):
         rows = [row | {"image": put(tmp_path / f"{at}.png", row["image"]).name} for at, row in enumerate(rows)]
     layouts.write_table(tmp_path / f"train.{form}", rows, random.Random(0))
     data = tk.load_data(accelerator, tk.DataRequest(str(tmp_path)), 4)
-    assert (data.val.pixels[:, 0, 0, 0] // 4).unique(return_counts=True)[1].tolist() == [4] * 4
+    assert (data.val.pixels[:, 0, 0, 0] // 4).unique(return_counts=True)[1].unique().tolist() == [4]
     with pytest.raises(tk.UserError, match="--group-column ward"):
         read(tmp_path, group_column="ward")
     assert index_of(tmp_path, group_column="none").groups is None

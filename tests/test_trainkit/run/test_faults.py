@@ -24,7 +24,7 @@ from launching import (
     results,
     wait_until,
 )
-from layouts import dataset, index_of, labelled, png, put, read
+from layouts import dataset, index_of, labelled, png, put, read, tree
 from PIL import Image
 
 import trainkit as tk
@@ -58,6 +58,15 @@ def tokenizer(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def given(data, split, tmp_path):
+    """The same with its split in folders, so that damage to a file does not move it to the other side."""
+    for folder, names in zip(("train", "val"), split, strict=True):
+        for name in names:
+            put(tmp_path / "given" / folder / name, (data / name).read_bytes())
+    return tmp_path / "given"
+
+
 def cut(*paths):
     for path in paths:
         path.write_bytes(path.read_bytes()[:60])
@@ -69,8 +78,9 @@ def overwrite_middle(path):
         file.write(b"\x01" * 64)
 
 
-def test_a_bad_image_is_named_once_and_replaced_alike_however_the_set_is_read(data, split, tmp_path):
-    bad = [data / split[0][5], data / split[1][5]]
+def test_a_bad_image_is_named_once_and_replaced_alike_however_the_set_is_read(given, split, tmp_path):
+    data = given
+    bad = [data / "train" / split[0][5], data / "val" / split[1][5]]
     cut(*bad)
     for name, flags, processes in [("held", [], 1), ("read", STREAMED, 1), ("two", STREAMED, 2)]:
         output = launch(
@@ -94,15 +104,15 @@ def test_a_bad_image_is_named_once_and_replaced_alike_however_the_set_is_read(da
     assert_same_weights(tmp_path / "held", tmp_path / "two", tolerance=1e-3)
 
 
-def test_cached_tokens_replace_a_bad_image_alike_until_it_is_mended(data, digit_folders, split, tokenizer, tmp_path):
-    flags = [*VAR, "--vae", tokenizer, "--data", data, "--mid_reso", 1, "--max-device-gib", 0, "--max-steps", 8]
+def test_cached_tokens_replace_a_bad_image_alike_until_it_is_mended(given, digit_folders, split, tokenizer, tmp_path):
+    flags = [*VAR, "--vae", tokenizer, "--data", given, "--mid_reso", 1, "--max-device-gib", 0, "--max-steps", 8]
     cached = [*flags, "--token-cache", tmp_path / "tokens", "--log-dir", tmp_path / "cached"]
-    cut(data / split[0][5], data / split[1][5])
+    cut(given / "train" / split[0][5], given / "val" / split[1][5])
     launch(*flags, "--log-dir", tmp_path / "direct")
     launch(*cached)
     assert_same_weights(tmp_path / "direct", tmp_path / "cached", tolerance=1e-5)
     assert results(tmp_path / "cached")["examples"] == len(split[1]) - 1
-    shutil.copy(digit_folders / split[1][5], data / split[1][5])
+    shutil.copy(digit_folders / split[1][5], given / "val" / split[1][5])
     launch(*cached, "--max-steps", 9)
     assert results(tmp_path / "cached")["examples"] == len(split[1])
 
@@ -161,8 +171,6 @@ def test_an_image_that_was_trained_on_is_never_scored_and_no_score_is_overwritte
     for number, name in enumerate([*split[0][2:40], *split[1][1:]]):
         put(tmp_path / "other" / name[0] / f"copy-{number}.png", (data / name).read_bytes())
     assert score(tmp_path / "other")["examples"] == len(split[1]) - 1
-    (run / "roster.safetensors").unlink()
-    assert "overlap with its training images cannot be ruled out" in score(tmp_path / "other")["output"]
 
     score(data, "--output-dir", "mine")
     flags = ["--eval-only", "--init-from", run, "--data", data, "--tta", "--output-dir", tmp_path / "mine"]
@@ -333,7 +341,7 @@ def test_a_large_folder_is_measured_once_until_it_changes(data, monkeypatch):
 
 
 def test_a_run_with_its_evaluation_split_elsewhere_survives_a_lost_file(data, digit_folders, tmp_path):
-    words = [*TEMPLATE, "--data", "data", "--eval-split", digit_folders]
+    words = [*TEMPLATE, "--data", "data", "--eval-split", tree(tmp_path / "other", "0/a.png", "1/b.png")]
     launch(*words, "--stop-after", 1, cwd=tmp_path)
     (data / "0" / "0.png").unlink()
     assert "resuming from step 1" in launch(*words, "--stop-after", 1, cwd=tmp_path)

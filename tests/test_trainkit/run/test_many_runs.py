@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import pytest
 from launching import DIE, FAKE_TRACKERS, Job, after_step, assert_same_weights, edited, launch, results
+from layouts import tree
 
 import trainkit as tk
 
@@ -38,8 +39,8 @@ def test_a_loop_over_seeds_trains_each_as_a_launch_of_its_own_would(tmp_path, pr
 
 
 def test_a_wrapped_loader_still_leaves_bad_images_out(digit_folders, tmp_path):
-    for split in ("train", "val"):
-        shutil.copytree(digit_folders, tmp_path / "data" / split)
+    shutil.copytree(digit_folders, tmp_path / "data" / "val")
+    tree(tmp_path / "data" / "train", *(f"{number % 10}/{number}.png" for number in range(70)))
     (tmp_path / "data" / "val" / "0" / "0.png").write_text("cut")
     wrapped = ("(run, val_loader)", "(run, __import__('tqdm').tqdm(val_loader))")
     flags = ["--smoke", "--max-steps", 1, "--data", tmp_path / "data", "--max-device-gib", 0, "--workers", 0]

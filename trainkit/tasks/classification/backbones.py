@@ -41,6 +41,11 @@ class Pretrained:
     def classes(self) -> tuple[str, ...]:
         return tuple(self.config.id2label[index] for index in range(self.config.num_labels))
 
+    def has_head_for(self, classes: Sequence[str], several: bool) -> bool:
+        """Whether it was trained on these very classes, in any order."""
+        has_several = self.config.problem_type == "multi_label_classification"
+        return bool(self.weights) and sorted(self.classes) == sorted(classes) and has_several == several
+
     @property
     def framing(self) -> dict[str, Any]:
         """For `load_data` and `load_unlabelled`."""
@@ -89,7 +94,10 @@ def locate_pretrained(name: str) -> Path:
 def starting_model(name: str | None, side: int | None, smoke: bool) -> Pretrained:
     """The model that `--model` names. `--smoke` alone gets a tiny untrained ViT."""
     if name:
-        return open_pretrained(name, side)
+        source = open_pretrained(name, side)
+        if not is_hub_name(name, 2):
+            vars(source.config).pop("hub_origin", None)  # which names this model's own parent
+        return source
     if not smoke:
         raise UserError("give --model: a hub id such as facebook/dinov2-small, a folder, or an ImageGPT's run")
     say("note: an untrained network replaces a pretrained one, so the metrics mean little")
@@ -109,8 +117,11 @@ def own_base(run: Path) -> Pretrained:
 
 
 def build_classifier(source: Pretrained, classes: Sequence[str] | None = None, several: bool = False) -> Classifier:
-    """With `classes` its head is for those, and has yet to be fitted. With `several`, an image may have several."""
+    """With `classes` its head is for those, and is new unless it was. With `several`, an image may have several."""
     config = source.config
+    order = (
+        [source.classes.index(name) for name in classes] if classes and source.has_head_for(classes, several) else []
+    )
     if classes:
         config.id2label = dict(enumerate(classes))
         config.label2id = {name: index for index, name in enumerate(classes)}
@@ -129,9 +140,14 @@ def build_classifier(source: Pretrained, classes: Sequence[str] | None = None, s
 
     new = tuple(f"{name.removeprefix('network.')}." for name in model.head_names) if classes else ()
     if absent := sorted(name for name in absent if not name.startswith(new)):
-        if not classes or 2 * len(absent) > len(network.state_dict()):
+        # A classifier may add a norm before its head, which starts as no change.
+        state = network.state_dict()
+        if not classes or any(
+            name not in state or state[name].ndim > 1 or "norm" not in name.lower() for name in absent
+        ):
             raise UserError(f"{source.name} lacks {len(absent)} weights, such as {absent[0]}: give a whole model")
-        say(f"warning: {source.name} lacks {len(absent)} weights, such as {absent[0]}, which start at random")
+    for parameter in model.head_parameters() if order else ():
+        parameter.data = parameter.data[order]
     return model
 
 

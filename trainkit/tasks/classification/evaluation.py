@@ -16,7 +16,7 @@ from models.classifier import Classifier
 from trainkit.data.roles import has_several, labels_in
 from trainkit.data.sets import Batch, ImageData, ImageSet
 from trainkit.errors import UserError
-from trainkit.run.accuracy import accuracy_scores, groups_of, interval
+from trainkit.run.accuracy import accuracy_scores, groups_of, interval, unseen_among
 from trainkit.run.training_record import unseen_images
 from trainkit.store.files import folder_name
 from trainkit.tasks.classification.reports import (
@@ -59,9 +59,15 @@ def score(
     """`batches` are those of `images`, or of their features. `matrix` is a `label_matrix`, for several labels."""
     positions, logits = _logits(accelerator, model, batches)
     labels = images.labels.cpu()[positions]
+    if matrix is None:
+        accuracies = accuracy_scores(logits.argmax(1) == labels, positions, images)
+    else:  # an image is correct if all its labels are
+        accuracies = accuracy_scores(((logits > 0) == matrix.cpu()[labels].bool()).all(1), positions, images)
+    unseen = unseen_among(images, positions)
+    positions, logits, labels = (each[unseen] for each in (positions, logits, labels))
     names = _names(model)
     if matrix is not None:
-        return _score_labels(positions, logits, matrix.cpu()[labels], images, names)
+        return _score_labels(logits, matrix.cpu()[labels], names, accuracies)
     confidences, predictions = logits.softmax(1).max(1)
     if pictures:
         plot_confusion(labels, predictions, names, pictures / "confusion.png")
@@ -70,7 +76,7 @@ def score(
     in_top_5 = (logits.topk(min(5, len(names))).indices == labels[:, None]).any(1)
     groups = groups_of(images, positions)
     weights = 1 / labels.bincount()[labels].double().numpy()
-    return accuracy_scores(correct, positions, images) | {
+    return accuracies | {
         "top5_accuracy": in_top_5.double().mean().item(),
         "top5_accuracy_interval": interval(in_top_5.numpy(), groups),
         "balanced_accuracy": float(np.average(correct.numpy(), weights=weights)),
@@ -80,8 +86,8 @@ def score(
     }
 
 
-def _score_labels(positions: Tensor, logits: Tensor, targets: Tensor, images: ImageSet, names: Sequence[str]) -> dict:
-    """An image is correct if all its labels are. A label that no image has is left out of the mean."""
+def _score_labels(logits: Tensor, targets: Tensor, names: Sequence[str], accuracies: dict[str, Any]) -> dict:
+    """A label that no image has is left out of the mean."""
     from sklearn.metrics import average_precision_score  # slow to import
 
     classes = {}
@@ -92,7 +98,7 @@ def _score_labels(positions: Tensor, logits: Tensor, targets: Tensor, images: Im
     precisions = [each["average_precision"] for each in classes.values() if each["examples"]]
     return {
         "mean_average_precision": sum(precisions) / max(1, len(precisions)),
-        **accuracy_scores(((logits > 0) == targets.bool()).all(1), positions, images),
+        **accuracies,
         "loss": F.binary_cross_entropy_with_logits(logits.double(), targets.double()).item(),
         "classes": classes,
     }

@@ -12,7 +12,6 @@ from trainkit.tasks.imagegpt.checkpoint_format import BERT
 
 FIGURES = {
     "accuracy": "Accuracy",
-    "accuracy_without_copies": "Accuracy without copies of training images",
     "top5_accuracy": "Top-5 accuracy",
     "balanced_accuracy": "Balanced accuracy",
     "mean_average_precision": "Mean average precision",
@@ -79,7 +78,7 @@ def write_card(run: Run, model: Classifier, folder: Path) -> None:
     )
     remarks = ""
     if "copies" in scores:
-        remarks += f" **Yet {scores['copies']:,} of them are copies of training images, or in their groups.**"
+        remarks += f" Another {scores['copies']:,} are left out, as they or their copies or groups were trained on."
     if "mean_average_precision" in scores:
         remarks += " An image counts as correct only if all its labels are."
     page = PAGE.format(

@@ -7,11 +7,11 @@ from trainkit.tasks.meta.config import (
     AS_OPTIONS,
     IGNORED,
     Recipe,
+    check_keys,
     options_in,
     overridden,
     read_preset,
     typed,
-    warn_of_unknown,
 )
 from trainkit.tasks.meta.episodes import Stream, draw_episodes, episode_indices
 from trainkit.tasks.meta.reports import plot_episode, plot_forgetting, scores_along, summarise
@@ -24,7 +24,8 @@ from trainkit.tasks.meta.runs import (
     upstream_checkpoints,
 )
 
-__all__ = ["AS_OPTIONS", "IGNORED", "Pool", "Recipe", "SavedRun", "Stream", "build_learner", "counts_that_fit"]
-__all__ += ["draw_episodes", "episode_indices", "is_data_of", "options_in", "overridden", "overrules_folder"]
-__all__ += ["plot_episode", "plot_forgetting", "read_pool", "read_preset", "read_run", "read_weights", "scores_along"]
-__all__ += ["split_classes", "stored_config", "summarise", "typed", "upstream_checkpoints", "warn_of_unknown", "whole"]
+__all__ = ["AS_OPTIONS", "IGNORED", "Pool", "Recipe", "SavedRun", "Stream", "build_learner", "check_keys"]
+__all__ += ["counts_that_fit", "draw_episodes", "episode_indices", "is_data_of", "options_in", "overridden"]
+__all__ += ["overrules_folder", "plot_episode", "plot_forgetting", "read_pool", "read_preset", "read_run"]
+__all__ += ["read_weights", "scores_along", "split_classes", "stored_config", "summarise", "typed"]
+__all__ += ["upstream_checkpoints", "whole"]

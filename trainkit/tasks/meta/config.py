@@ -11,7 +11,7 @@ from types import UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from models.meta import MetaConfig
-from trainkit.errors import UserError, blame, say
+from trainkit.errors import UserError, blame
 from trainkit.launch.options import LaunchOptions
 from trainkit.launch.presets import MAX_DEPTH, as_options, find_preset, parse_yaml, read_yaml, whole
 
@@ -103,10 +103,11 @@ def overridden(config: Mapping[str, Any], overrides: str) -> dict[str, Any]:
     return result
 
 
-def warn_of_unknown(config: Mapping[str, Any]) -> None:
+def check_keys(config: Mapping[str, Any]) -> None:
     for key in sorted(config.keys() - KNOWN):
         guess = get_close_matches(key, KNOWN, 1)
-        say(f"warning: nothing reads the config key {key!r}" + (f"; did you mean {guess[0]}?" if guess else ""))
+        fix = f"did you mean {guess[0]}?" if guess else "remove it"
+        raise UserError(f"nothing reads the config key {key!r}: {fix}")
 
 
 Kind = TypeVar("Kind", MetaConfig, Recipe)

@@ -3,13 +3,7 @@
 from trainkit.tasks.triplane.camera_checks import judge_fit
 from trainkit.tasks.triplane.capture import read_capture
 from trainkit.tasks.triplane.depth_maps import SavedCameras, orbit_cameras, read_cameras, save_fit, shoot, with_photos
-from trainkit.tasks.triplane.eg3d_dataset import (
-    NOT_FOR_VIEWS,
-    read_views,
-    scene_views,
-    warn_if_blind,
-    warn_of_pixel_units,
-)
+from trainkit.tasks.triplane.eg3d_dataset import NOT_FOR_VIEWS, check_intrinsics, read_views, scene_views, warn_if_blind
 from trainkit.tasks.triplane.machine_checks import (
     allreduce_bandwidth,
     avoid_old_mps,
@@ -57,12 +51,12 @@ from trainkit.tasks.triplane.transforms import training_list
 from trainkit.tasks.triplane.views import View, view_reading
 
 __all__ = ["GUIDED_SHARE", "NOT_FOR_VIEWS", "OUTPUTS", "GuidedRays", "Photo", "Rays", "SavedCameras", "Scene", "View"]
-__all__ += ["allreduce_bandwidth", "avoid_old_mps", "clock", "colour_and_depth", "density_surface", "depth_pixels"]
-__all__ += ["describe_processes", "draw_cameras", "draw_orbit", "draw_views", "field_colours", "find_inputs"]
-__all__ += ["find_stage", "fused_surface", "gradients_are_means", "inputs_fingerprint", "is_video", "judge_fit"]
-__all__ += ["load_colmap", "measure_mesh", "on_every_process", "orbit_cameras", "orbit_pixels", "own_gradients"]
-__all__ += ["publish_outputs", "rays_of", "read_cameras", "read_capture", "read_photos", "read_video", "read_views"]
-__all__ += ["same_weights", "save_fit", "save_gif", "scene_of", "scene_views", "score_depths", "score_views", "shoot"]
-__all__ += ["shot_colours", "simplified", "sparse_depths", "traced_photos", "training_list", "view_reading"]
-__all__ += ["warn_if_blind", "warn_if_missing_the_box", "warn_of_pixel_units", "with_photos", "write_mesh"]
-__all__ += ["write_model", "write_photos"]
+__all__ += ["allreduce_bandwidth", "avoid_old_mps", "check_intrinsics", "clock", "colour_and_depth", "density_surface"]
+__all__ += ["depth_pixels", "describe_processes", "draw_cameras", "draw_orbit", "draw_views", "field_colours"]
+__all__ += ["find_inputs", "find_stage", "fused_surface", "gradients_are_means", "inputs_fingerprint", "is_video"]
+__all__ += ["judge_fit", "load_colmap", "measure_mesh", "on_every_process", "orbit_cameras", "orbit_pixels"]
+__all__ += ["own_gradients", "publish_outputs", "rays_of", "read_cameras", "read_capture", "read_photos", "read_video"]
+__all__ += ["read_views", "same_weights", "save_fit", "save_gif", "scene_of", "scene_views", "score_depths"]
+__all__ += ["score_views", "shoot", "shot_colours", "simplified", "sparse_depths", "traced_photos", "training_list"]
+__all__ += ["view_reading", "warn_if_blind", "warn_if_missing_the_box", "with_photos", "write_mesh", "write_model"]
+__all__ += ["write_photos"]

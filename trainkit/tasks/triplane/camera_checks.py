@@ -17,9 +17,9 @@ from trainkit.tasks.triplane.rays import RaySet
 from trainkit.tasks.triplane.rendering import RAYS_AT_ONCE
 from trainkit.tasks.triplane.views import View
 
-WIDEST_PINHOLE = 160  # degrees across the longer side. The widest rectilinear lenses have about 130
-USUAL_VIEW = (1, 120)
-UNEQUAL_FOCALS = 1.1
+OR_TRUST = "If the cameras are right, add --trust-cameras"
+USUAL_VIEW = (1, 130)  # degrees across the longer side, which the widest rectilinear lenses have
+UNEQUAL_FOCALS = 1.2  # a mixed-up aspect ratio gives 4 / 3 or more
 INWARD = math.radians(20)  # cameras that typically miss one point by less than this look at it
 STRIPS_PER_VIEW = 128
 STRIPS_ACROSS = 24
@@ -35,29 +35,27 @@ def named(views: list[View]) -> str:
     return shlex.join(view.name for view in views[:NAMES_SHOWN]) + " ..." * (len(views) > NAMES_SHOWN)
 
 
-def check_lenses(views: list[View], strict: bool) -> None:
-    fix = "give the true angle across the image's width as --field-of-view DEGREES"
+def check_lenses(views: list[View]) -> None:
+    fix = f"give the true angle across the image's width as --field-of-view DEGREES. {OR_TRUST}"
     pinholes = [view for view in views if not view.lens.fisheye]
     angles = [
         2 * math.atan(max(each.lens.width / each.lens.fx, each.lens.height / each.lens.fy) / 2) for each in pinholes
     ]
     for view, angle in zip(pinholes, map(math.degrees, angles), strict=True):
         fault = f"the focal length of {view.name} gives a field of view of {angle:.3g} degrees"
-        if angle > WIDEST_PINHOLE and strict:
-            raise UserError(f"{fault}, which is impossible. It may be in millimetres, and should be in pixels: {fix}")
         if not USUAL_VIEW[0] < angle < USUAL_VIEW[1]:
-            say(f"warning: {fault}. If it is not in pixels, {fix}")
-            break
+            raise UserError(f"{fault}. It may be in millimetres, and should be in pixels: {fix}")
     if unequal := [view for view in views if abs(math.log(view.lens.fy / view.lens.fx)) > math.log(UNEQUAL_FOCALS)]:
         ratio = unequal[0].lens.fy / unequal[0].lens.fx
-        say(
-            f"warning: the focal lengths of {unequal[0].name} are unequal: fl_y is {ratio:.3g} times fl_x. Unless the "
-            f"images were stretched, correct them, or {fix}"
-        )
+        raise UserError(f"the focal lengths of {unequal[0].name} are unequal: fl_y is {ratio:.3g} times fl_x, so {fix}")
 
 
-def check_poses(views: list[View], axes: str, world_to_camera: bool) -> None:
-    """`axes` and `world_to_camera` are how the poses were read. Cameras may really look outward, so this only warns."""
+def check_poses(views: list[View], axes: str, world_to_camera: bool) -> set[str]:
+    """Stops if another convention fits far better, and returns the names of stray views.
+
+    `axes` and `world_to_camera` are how the poses were read. A ring of cameras that look outward has the same numbers
+    as one with other axes, so that is not corrected unasked.
+    """
     poses = torch.stack([view.pose for view in views])
     if len(views) >= 4 and inward_error(poses) > INWARD:
         other_axes = f"--camera-axes {'opencv' if axes == 'opengl' else 'opengl'}"
@@ -72,18 +70,16 @@ def check_poses(views: list[View], axes: str, world_to_camera: bool) -> None:
         ]
         error, fault, flags = min(guesses)
         if error < INWARD:
-            say(f"warning: {fault}. Unless they really look outward, give {flags}")
-            return
-    if strays := [view for view, is_stray in zip(views, find_strays(poses), strict=True) if is_stray]:
-        say(
-            f"warning: stray cameras, {len(strays)} of {len(views)}, stand far off or look away, and do not move "
-            f"the box. To leave them out, give --skip-views {named(strays)}"
-        )
+            raise UserError(f"{fault}: give {flags}. {OR_TRUST}")
+    strays = [view for view, is_stray in zip(views, find_strays(poses), strict=True) if is_stray]
+    if strays:
+        say(f"note: these cameras stand far off or look away, and are left out: {named(strays)}. {OR_TRUST}")
+    return {view.name for view in strays}
 
 
 @torch.no_grad()
-def judge_fit(model: Planes, rays: RaySet, views: list[View], skip: bool, steps: int) -> dict[str, Any]:
-    """Warns of what the fit explains badly, by a sample of each training view's rays, and returns the metrics."""
+def judge_fit(model: Planes, rays: RaySet, views: list[View], skip: bool, steps: int, trusted: bool) -> dict[str, Any]:
+    """The metrics of a sample of each training view's rays. Stops if the fit explains them badly."""
     pixels = rays.views.bincount(minlength=len(views)).tolist()
     random = generator("judge")
     strips = []
@@ -113,7 +109,7 @@ def judge_fit(model: Planes, rays: RaySet, views: list[View], skip: bool, steps:
         fault = f"the fit leaves {unexplained:.0%} of its own training views' variance unexplained"
         if steps < SHORT_FIT:
             say(f"note: {fault}. After so few steps that may be normal, or else the poses are wrong")
-        else:
-            advice = "see any warning above, or find them with pose_photos.py"
-            say(f"warning: {fault}, so the poses or focal lengths are likely wrong: {advice}")
+        elif not trusted:
+            advice = f"find them with pose_photos.py. {OR_TRUST}, which finishes this fit"
+            raise UserError(f"{fault}, so the poses or focal lengths are likely wrong: {advice}")
     return {"train_psnr": psnr(error), "unexplained": unexplained, "poor_views": [view.name for view in poor]}

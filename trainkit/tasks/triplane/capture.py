@@ -43,7 +43,7 @@ class Capture(NamedTuple):
 
 def read_capture(options: DataOptions, longest: int, reading: ViewReading = AS_LISTED) -> Capture:
     """A transforms.json or its folder, a COLMAP model, a folder or zip with a dataset.json, or `scene`."""
-    run = resumed_run(options) if isinstance(options, TrainOptions) and reading == AS_LISTED else None
+    run = resumed_run(options) if isinstance(options, TrainOptions) else None
     return views_as_begun(run, lambda **changes: _read(options, longest, replace(reading, **changes)))
 
 
@@ -55,6 +55,11 @@ def _read(options: DataOptions, longest: int, reading: ViewReading) -> Capture:
         if getattr(reading, name) and all(getattr(view, field) is None for view in (*fitted, *held)):
             raise UserError(f"{flag(name)} finds none for the views of {options.data}: leave it out")
     skipped = _to_skip([*fitted, *held], reading.skip_views)
+    views = [view for view in (*fitted, *held) if view.name not in skipped]
+    if views and not reading.trust_cameras:
+        check_lenses(views)
+        if not any(view.sightings for view in views):  # rays that meet in sparse points are a surer test
+            skipped |= check_poses(views, axes, reading.world_to_camera)
     fitted, held = ([view for view in part if view.name not in skipped] for part in (fitted, held))
     if len(fitted) < 2 or not held:
         raise UserError(f"{options.data} leaves {len(fitted)} views to fit and {len(held)} to score: it needs 2 and 1")
@@ -68,9 +73,6 @@ def _read(options: DataOptions, longest: int, reading: ViewReading) -> Capture:
     if masks := [view.mask for view in views if view.mask is not None]:
         hidden = sum(int((~mask).sum()) for mask in masks) / pixels
         say(f"masks: {len(masks)} views have one, and their black parts hide {hidden:.0%} of all pixels")
-    check_lenses(views, strict=not reading.literal)
-    if not any(view.sightings for view in views):  # rays that meet in sparse points are a surer test
-        check_poses(views, axes, reading.world_to_camera)
     return Capture(fitted, held, missing)
 
 

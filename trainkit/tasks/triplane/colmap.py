@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from models.triplane.poses import flipped, inverted
-from trainkit.errors import UserError, blame, import_extra, say
+from trainkit.errors import UserError, blame, import_extra
 from trainkit.tasks.triplane.views import Frame, Sightings, mask_in
 
-MODEL_FOLDERS = (".", "sparse/0", "sparse", "colmap/sparse/0", "0")
+MODEL_FOLDERS = (".", "sparse", "colmap/sparse")
 IMAGE_FOLDERS = ("images", "images_2", "images_4", "images_8", "input", ".")
 PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
 FISHEYES = ("SIMPLE_FISHEYE", "FISHEYE", "SIMPLE_RADIAL_FISHEYE", "RADIAL_FISHEYE", "OPENCV_FISHEYE")
@@ -21,8 +21,18 @@ RENAMED = {"f": ("fl_x", "fl_y"), "fx": ("fl_x",), "fy": ("fl_y",), "k": ("k1",)
 
 
 def find_model(folder: Path) -> Path | None:
-    files = (folder / name / f"cameras.{ending}" for name in MODEL_FOLDERS for ending in ("bin", "txt"))
-    return next((file.parent for file in files if os.path.isfile(file)), None)
+    """Of a project's numbered models, the one that places the most photos."""
+
+    def holds_one(path: Path) -> bool:
+        return any(os.path.isfile(path / f"cameras.{ending}") for ending in ("bin", "txt"))
+
+    for home in (folder / name for name in MODEL_FOLDERS):
+        if holds_one(home) and home == folder:
+            return home
+        models = [path for path in (*sorted(home.glob("[0-9]*")), home) if holds_one(path)]
+        if models:
+            return max(models, key=lambda model: len(posed_images(model))) if models[1:] else models[0]
+    return None
 
 
 def placed_images(reconstruction: Any) -> list[Any]:
@@ -76,8 +86,6 @@ def read_colmap(model: Path) -> list[Frame]:
     folder = next((each for each in folders if any(os.path.isfile(each / image.name) for image in images)), None)
     if folder is None:
         raise UserError(f"none of the {len(images)} images of {model} is found: put them in images/, beside sparse/")
-    if model.name == "0" and model.with_name("1").is_dir():
-        say(f"warning: {model.parent} holds several models, and the first is read: --data can name another")
     frames = []
     for image in images:
         settings = lens_settings(image.camera) | {"transform_matrix": transform_matrix(image)}

@@ -17,12 +17,19 @@ from trainkit.data.columns import READING_FLAGS
 from trainkit.data.files import is_image, walk
 from trainkit.data.images import Encoded, Framing, open_image, read_square
 from trainkit.data.sets import hold_out
-from trainkit.errors import UserError, blame, say, say_once
+from trainkit.errors import UserError, blame, say
 from trainkit.launch.devices import to_device
 from trainkit.seeds import generator
 
 SCENE_VIEWS = 100
-NOT_FOR_VIEWS = (*READING_FLAGS, "bands", "dataset_dir", "workers", "max_bad_share")  # common options, to omit
+NOT_FOR_VIEWS = (
+    *READING_FLAGS,
+    "bands",
+    "unseen_data",
+    "dataset_dir",
+    "workers",
+    "max_bad_share",
+)  # common options, to omit
 
 
 @dataclass(frozen=True)
@@ -108,14 +115,14 @@ def _read_cameras(file: Path | zipfile.Path) -> dict[str, Tensor]:
                 raise ValueError("each image must be listed once, by a path inside the folder")
             cameras[str(name)] = torch.tensor(entry[1], dtype=torch.float32)
             check_camera(cameras[str(name)])
-    warn_of_pixel_units(torch.stack(list(cameras.values())))
+    check_intrinsics(torch.stack(list(cameras.values())))
     return dict(sorted(cameras.items()))
 
 
-def warn_of_pixel_units(cameras: Tensor) -> None:
+def check_intrinsics(cameras: Tensor) -> None:
     """(views, 25). An image's centre is near 0.5 in units of its side."""
     if (centre := cameras[:, [18, 21]].max()) > 2:
-        say_once(
-            f"warning: the intrinsics look like pixels (a principal point is at {centre:g}), and are read in units of "
+        raise UserError(
+            f"the intrinsics look like pixels (a principal point is at {centre:g}), and should be in units of "
             "the image's side: divide their first two rows by the side"
         )

@@ -20,6 +20,7 @@ from trainkit.store.files import checksum, digest
 from trainkit.tasks.triplane.views import mask_in, read_mask
 
 VIDEOS = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mts", ".3gp")
+HDR = (16, 18)  # FFmpeg's numbers for the transfer functions PQ and HLG
 MOST_PHOTOS = 2000
 CAMERA_TAGS = (ExifTags.Base.Make, ExifTags.Base.Model)
 LENS_TAGS = (ExifTags.Base.FocalLength, ExifTags.Base.FocalLengthIn35mmFilm)
@@ -118,7 +119,18 @@ def _sharpness(frame: Any) -> float:
 
 def _as_photo(number: int, frame: Any) -> Photo:
     """A phone stores a portrait video sideways, with the angle that turns it upright."""
-    return Photo(f"frame_{number:06}.jpg", frame.to_image().rotate(frame.rotation, expand=True), {})
+    image = (_tone_mapped(frame) if frame.color_trc in HDR else frame).to_image()
+    return Photo(f"frame_{number:06}.jpg", image.rotate(frame.rotation, expand=True), {})
+
+
+def _tone_mapped(frame: Any) -> Any:
+    """In sRGB, by FFmpeg. Its perceptual intent would leave the frames pale."""
+    graph = import_extra("av.filter", "capture").Graph()
+    source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base)
+    mapping = graph.add("scale", "out_transfer=iec61966-2-1:out_primaries=bt709:intent=relative_colorimetric")
+    graph.link_nodes(source, mapping, graph.add("format", "rgb24"), graph.add("buffersink")).configure()
+    graph.push(frame)
+    return graph.pull()
 
 
 def traced_photos(count: int, side: int) -> Iterator[Photo]:

@@ -36,22 +36,18 @@ def read_transforms(
     say(f"training split: {len(fitted)} frames of {source}")
     say(f"evaluation split: {counted(len(held), 'frame', 'frames')}, {origin}")
     frames = [*fitted, *held]
-    is_ours = any(OUR_MARK in frame.settings for frame in frames)
-    if not (is_ours if reading.masks is None else reading.masks):
-        if reading.masks is None and any(frame.mask for frame in frames):
-            say("warning: the frames' masks are not used, so what they hide is fitted too: give --masks, or --masks no")
+    unasked = not reading.only_ours or any(OUR_MARK in frame.settings for frame in frames)
+    if not (unasked if reading.masks is None else reading.masks):
         frames = [frame._replace(mask=None) for frame in frames]
 
     model = find_model(source.parent)
-    if is_ours if reading.sparse_points is None else reading.sparse_points:
+    if unasked and model if reading.sparse_points is None else reading.sparse_points:
         if model is None:
             raise UserError(
                 f"{source} has no COLMAP model beside it, in colmap/sparse/0, to say which photo shows which sparse "
                 "point: put it there, or give --sparse-points no"
             )
         frames = with_sightings(frames, model)
-    elif model and reading.sparse_points is None:
-        say(f"note: --sparse-points would use the points of {model}, which make the geometry far better")
     return open_views(frames[: len(fitted)], frames[len(fitted) :], longest, white, reading)
 
 

@@ -38,6 +38,8 @@ class ViewReading:
     world_to_camera: bool = False
     field_of_view: float | None = None
     skip_views: tuple[str, ...] = ()
+    trust_cameras: bool = False
+    only_ours: bool = False  # whether masks and sparse points are used unasked only in pose_photos.py's output
     literal: bool = False  # whether lenses go unchecked, and frames that have moved are not looked for
 
 

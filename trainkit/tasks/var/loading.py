@@ -17,7 +17,7 @@ from trainkit.errors import UserError, blame, say
 from trainkit.old_runs import is_tokenizer_of, tokenizer_folders
 from trainkit.run.checkpoints import drafting
 from trainkit.run.state import Run
-from trainkit.store.files import publish
+from trainkit.store.files import publish, read_json, write_json
 from trainkit.store.weights import (
     copy_weights,
     hub_file,
@@ -32,6 +32,7 @@ from trainkit.store.weights import (
 
 OFFICIAL_REPOSITORY = "FoundationVision/var"
 OFFICIAL_TOKENIZER = "vae_ch160v4096z32.pth"
+SAMPLING = "sampling.json"  # in a model folder
 SMOKE_TOKENIZER = VQVAEConfig(
     vocab_size=64, z_channels=8, ch=16, ch_mult=(1, 2), num_res_blocks=1, patch_nums=(1, 2, 3, 4)
 )
@@ -158,6 +159,25 @@ def find_tokenizer(vae: str | None, transformer: str | None, scales: tuple[int, 
     return model.eval().requires_grad_(False)
 
 
+def light_tokenizer_side(name: str | None) -> int | None:
+    """The image size of a light tokenizer, or of the one in a VAR's folder. None for any other."""
+    path = Path(name or "").expanduser()
+    if name and not (path.exists() or path.suffix):  # it is gone, and only a run that has its own copy can go on
+        return 32
+    for folder in (path / "model" / "tokenizer", path / "tokenizer", path / "model", path) if name else ():
+        if (folder / "config.json").is_file():
+            with suppress(UserError):
+                config = load_model(folder, VQVAE).config
+                return config.image_size if config.light else None
+    return None
+
+
+def stored_sampling(name: str | None) -> dict[str, Any]:
+    """The sampling settings that a model keeps. Official weights have none, and so keep upstream's."""
+    paths = [Path(name or "").expanduser() / place / SAMPLING for place in ("model", ".")]
+    return next((read_json(path) for path in paths if name and path.is_file()), {})
+
+
 def own_tokenizer(run: Path) -> VQVAE | None:
     """The copy that a run keeps."""
     for folder in tokenizer_folders(run):
@@ -182,3 +202,6 @@ def save_var(model: VAR, folder: Path, tokenizer: VQVAE) -> None:
     """With its tokenizer, without which the weights mean nothing."""
     save_model(model, folder)
     save_model(tokenizer, folder / "tokenizer")
+
+    if tokenizer.config.light:  # docs/scoring.md has the measurement
+        write_json(folder / SAMPLING, {"cfg": [4.0], "top_p": 0.7})

@@ -120,7 +120,9 @@ def cached_tokens(
     say(f"tokens: {crops} crops of each image, in {folder}")
     train_name = f"train-{crops}-flip" if flip else f"train-{crops}"
     train = _encode(accelerator, _Views(data.train, flip), tokenizer, folder / train_name, crops, workers)
-    val = _encode(accelerator, _Views(data.val, False), tokenizer, folder / "val", 1, workers)
+    has_leaked = data.val.leaked is not None and data.val.leaked.any()
+    val_name = f"val-{digest(data.val.rows.tolist())}" if has_leaked else "val"  # those are left out
+    val = _encode(accelerator, _Views(data.val, False), tokenizer, folder / val_name, 1, workers)
     train_set = _without_bad(*train, max_bad_share, training=True)
     val_set = _without_bad(*val, max_bad_share, training=False)
     return train_set, val_set
