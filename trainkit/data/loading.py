@@ -322,15 +322,15 @@ def load_data(
     """
     purpose: Purpose = "few-shot" if few_shot else "training" if training else "scoring"
     found = find_images(request, purpose) if accelerator.is_main_process else None
+    if found and (labelled or few_shot):
+        _check_labels(found, request.data, several_labels)
+    if found and training and not request.resumes:  # only the main process knows whether it does
+        _check_split(found.index, request.data)
     shared = broadcast_object_list([found and replace(found, splits=[])])[0]
     with accelerator.local_main_process_first():  # one process on each machine downloads or converts
         found = found or replace(shared, splits=open_items(shared.index, request))
     index = found.index
-    if labelled or few_shot:
-        _check_labels(found, request.data, several_labels)
     held_out = len(found.splits) == 1
-    if training and not request.resumes:
-        _check_split(index, request.data)
     leaked = index.leaked
     if (index.trained | leaked).all() or (found.trained is not None and not training):
         leaked = np.zeros_like(leaked)  # a run that has begun must have a score, and a scored model has its own record

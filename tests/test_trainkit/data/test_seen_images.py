@@ -1,6 +1,7 @@
 """No score counts an image that the model has seen, whatever became of the files or the model."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -102,3 +103,15 @@ def test_an_older_model_needs_its_data_or_the_users_word(stored, tmp_path):
     assert "add --unseen-data" in refusal(*words, "untold", cwd=home)
     launch(*words, "vouched", "--unseen-data", cwd=home)
     assert results(home / "vouched")["examples"] == 100
+
+
+
+
+def test_a_run_whose_evaluation_images_have_all_leaked_resumes_on_two_processes(tmp_path):
+    """Earlier releases began such runs."""
+    write(tmp_path / "data" / "train", range(32))
+    write(tmp_path / "data" / "test", range(32, 40))
+    launch(*CIFAR, "--data", tmp_path / "data", "--stop-after", 1, "--output-dir", run := tmp_path / "run")
+    tk.data.index.save_index(replace(tk.data.index.read_index(run), groups=np.zeros(40, np.int64)), run)
+    launch("train_cifar.py", "--output-dir", run, processes=2)
+    assert results(run)["examples"] == 8
