@@ -107,15 +107,13 @@ def stored_index(folder: Path | None, identity: str, request: DataRequest) -> In
         flag = "train_split" if lies_elsewhere(request.reading.train_split, request.data) else "data"
         count = 1 + (index.first_split < len(index.labels))
         return replace(index, sources=({"kind": "files", "flag": flag},) * count)
+    if index and not request.is_own:  # where its images lie matters only for its own data
+        return index
     with suppress(UserError, OSError), redirect_stdout(io.StringIO()):
         for then in _as_first_read(request):
             if index is None and has_identity(identity, then.identity):
                 return with_held_out(then)
-            if (
-                index
-                and request.is_own
-                and (then.first_split, len(then.labels)) == (index.first_split, len(index.labels))
-            ):
+            if index and (then.first_split, len(then.labels)) == (index.first_split, len(index.labels)):
                 return replace(index, sources=then.sources, rows=then.rows)
     return index
 

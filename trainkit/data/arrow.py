@@ -113,6 +113,11 @@ def shards_source(folder: Path, files: list[Path], reading: Reading) -> dict[str
     return {"kind": "shards", "files": frame[frame.split != ""][["split", "file"]].to_numpy().tolist()}
 
 
+def _folder_of(data: str) -> Path:
+    path = Path(data).expanduser()
+    return path.parent if path.is_file() else path
+
+
 def open_shards(source: dict[str, Any], data: str, dataset_dir: str | None) -> tuple[Shards, str]:
     """Those that are not empty, and a revision that changes with them."""
     import datasets
@@ -122,8 +127,7 @@ def open_shards(source: dict[str, Any], data: str, dataset_dir: str | None) -> t
         tables = _download(data, source["config"], dataset_dir)
         revision = digest(data, [table._fingerprint for table in tables.values()])
         return [(split, table) for split, table in tables.items() if len(table)], revision
-    folder = Path(data).expanduser()
-    folder = folder.parent if folder.is_file() else folder
+    folder = _folder_of(data)
     shards = []
     for split, pairs in groupby(source["files"], lambda pair: pair[0]):
         with blame(f"cannot read the {split} files of {folder}", Exception):
@@ -187,8 +191,7 @@ def images_in(shards: Shards, revision: str, source: dict[str, Any], data: str) 
     alone = [(f"the {split} split of {data}", shard.select_columns(column)) for split, shard in shards]
     starts = list(accumulate((len(shard) for _, shard in shards), initial=0))
     images = ArrowImages(alone, [Path()] * len(shards), starts, revision, np.arange(starts[-1]))
-    folder = Path(data).expanduser()
-    folder = folder.parent if folder.is_file() else folder
+    folder = _folder_of(data)
     bases = []
     for start, (split, _), (place, shard) in zip(starts, shards, alone, strict=False):
         cell = shard.data.fast_slice(0, 1).column(0)[0].as_py()

@@ -263,8 +263,9 @@ def _seen_by(request: DataRequest, index: Index, splits: list[Items], exactly: b
     kept = request.index
     if kept and has_same_images(kept, index):
         return kept.trained | kept.leaked
-    if kept and kept.seen is not None and index.marks is not None:
-        return among(index.marks, kept.seen, exactly)
+    seen = kept.seen if kept else None
+    if seen is not None and index.marks is not None:
+        return among(index.marks, seen, exactly)
     if request.model and not request.unseen_data:
         raise UserError(
             f"{request.model} is from an earlier release, whose record cannot tell whether it was trained on these "

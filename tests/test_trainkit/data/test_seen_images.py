@@ -105,8 +105,6 @@ def test_an_older_model_needs_its_data_or_the_users_word(stored, tmp_path):
     assert results(home / "vouched")["examples"] == 100
 
 
-
-
 def test_a_run_whose_evaluation_images_have_all_leaked_resumes_on_two_processes(tmp_path):
     """Earlier releases began such runs."""
     write(tmp_path / "data" / "train", range(32))
