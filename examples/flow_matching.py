@@ -97,9 +97,9 @@ def sample(net: nn.Module, side: int, device: torch.device) -> Tensor:
     return (127.5 * (points + 1)).round().clamp(0, 255).byte()
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up
-    options = tk.parse_options(Options, SMOKE)
+    options = tk.parse_options(Options, SMOKE, argv=argv)
     accelerator = Accelerator(**tk.accelerator_settings(options))
     options = tk.set_up_training(accelerator, options)
 

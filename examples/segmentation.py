@@ -108,9 +108,9 @@ def evaluate(run: tk.Run, net: nn.Module, batches: Iterable[dict[str, Tensor]], 
     return {"mean_iou": (intersections / unions).nanmean().item(), "examples": sum(map(len, rows))}
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up
-    options = tk.parse_options(Options, SMOKE)
+    options = tk.parse_options(Options, SMOKE, argv=argv)
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
 

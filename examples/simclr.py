@@ -83,9 +83,9 @@ def embed(accelerator: Accelerator, net: nn.Module, batches: Iterable[tk.Batch])
     return [torch.cat(column) for column in zip(*rows, strict=True)]
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up
-    options = tk.parse_options(Options, SMOKE)
+    options = tk.parse_options(Options, SMOKE, argv=argv)
     accelerator = Accelerator(**tk.accelerator_settings(options))
     options = tk.set_up_training(accelerator, options)
 

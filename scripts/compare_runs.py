@@ -3,9 +3,10 @@
 
     python scripts/compare_runs.py runs/*
     python scripts/compare_runs.py runs/a runs/b --figures accuracy loss --output-dir report
+    python scripts/compare_runs.py runs/* --baseline runs/a --best --against time
 
-It prints the table, and writes comparison.md, .csv and .png. Runs share a row only if they are known to differ in
-nothing but --seed, and the spread is their sample standard deviation.
+It prints the table, and writes comparison.md, .csv, .png and .pdf. Runs share a row only if they are known to differ in
+nothing but --seed. A spread, like a curve's band, is their sample standard deviation.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import statistics
 import sys
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from itertools import pairwise
 from pathlib import Path
@@ -33,10 +34,12 @@ FORMAT_VERSION = 1
 INCIDENTAL = {"seed", "output_dir", "dataset_dir", "token_cache", "cpu", "device", "dist_backend", "workers"}
 INCIDENTAL |= {"max_device_gib", "val_batch_size", "stop_after", "log_every", "eval_every", "save_every"}
 INCIDENTAL |= {"save_minutes", "keep_checkpoints", "report_to", "project", "run_name", "mixed_precision", "override"}
-INCIDENTAL |= {"fingerprints"}
+INCIDENTAL |= {"fingerprints", "profile", "fork"}  # a fork shows in the history
+NOTEBOOKS = ("ipykernel_launcher", "colab_kernel_launcher")  # which earlier releases took for the script
 MODEL_OPTIONS = ("init_from", "vae", "clusters", "perceptual")
 NOT_FIGURES = ("step", "steps", "epoch", "examples", "num_processes", "micro_batches", "gathered_batch", "copies")
-NOT_CURVES = ("lr", "wd", "stage")
+NOT_CURVES = ("lr", "wd", "stage", "data_wait_share")
+BEST = "\nEach run's best evaluation was chosen on the images that it is scored on, so these results are optimistic.\n"
 MOST_PANELS = 9
 MOST_POINTS = 2000
 FLIPS = 10_000  # of the paired test
@@ -50,7 +53,7 @@ class Run:
     inputs: dict[str, tuple[str, str]]  # the fingerprint and the name of its data and of each model
     seed: Any
     results: dict[str, Any] | None  # None if it is unfinished
-    curves: dict[str, list[tuple[int, float]]]
+    curves: dict[str, list[tuple[float, float]]]  # against the step
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -71,8 +74,8 @@ def figures_in(values: dict[str, Any]) -> dict[str, float]:
     return {name: value for name, value in numbers.items() if name.partition("/")[2] in ("", "train", "test")}
 
 
-def read_curves(path: Path) -> dict[str, list[tuple[int, float]]]:
-    curves: dict[str, list[tuple[int, float]]] = {}
+def read_curves(path: Path) -> dict[str, list[tuple[float, float]]]:
+    curves: dict[str, list[tuple[float, float]]] = {}
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError, KeyError, AttributeError):  # a kill may have cut it short
@@ -80,15 +83,18 @@ def read_curves(path: Path) -> dict[str, list[tuple[int, float]]]:
                 step = row["step"]
                 for name, value in figures_in(row).items():
                     curves.setdefault(name, []).append((step, value))
-    return {name: points[:: math.ceil(len(points) / MOST_POINTS)] for name, points in curves.items()}
+    # Thinned from the end, which keeps the last point.
+    return {name: points[:: -math.ceil(len(points) / MOST_POINTS)][::-1] for name, points in curves.items()}
 
 
 def flattened(options: dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in options.items():
+        if name in INCIDENTAL:
+            continue
         if isinstance(value, dict):
             flat |= {f"{name}.{key}".removeprefix("config."): each for key, each in flattened(value).items()}
-        elif name not in INCIDENTAL:
+        else:
             flat[name] = value
     return flat
 
@@ -98,9 +104,9 @@ def history_of(history: list[dict[str, Any]]) -> str:
     changes = []
     for before, after in pairwise(history):
         words = [
-            f"{name} {before.get(name, '?')} to {value}"
+            "forked" if name == "forked" else f"{name} {before.get(name, '?')} to {value}"
             for name, value in after.items()
-            if name != "from_step" and value != before.get(name)
+            if name not in ("from_step", "seed", "override") and value != before.get(name)
         ]
         changes.append(f"at step {after['from_step']}: {', '.join(words)}")
     return "; ".join(changes)
@@ -121,7 +127,9 @@ def read_run(folder: Path) -> Run | None:
             stored = evidence_of(folder)
         fingerprints = {name: None for name in MODEL_OPTIONS if options.get(name)} | stored.get("sources", {})
         fingerprints["data"] = stored["data_fingerprint"]
-        settings["code"] = Path(stored.get("script_copy") or "").stem.rpartition("-")[2]
+        settings["code"] = stored.get("code") or Path(stored.get("script_copy") or "").stem.rpartition("-")[2]
+        if stored["script"] in NOTEBOOKS:
+            settings["code"] = f"unknown, of {folder}"
         settings["history"] = history_of(stored.get("history", []))
         # Training depends on these two, and not on the processes or --grad-accum as such.
         count = settings.pop("grad_accum", 1) * (results or {}).get("num_processes", 1)
@@ -202,12 +210,55 @@ def group(runs: list[Run]) -> list[Row]:
     return list(rows.values())
 
 
+def with_best_scores(run: Run) -> Run:
+    """The run with the scores of its best evaluation in place of its last one's."""
+    if run.results is None:
+        return run
+    best = read_json(run.folder / "best" / "score.json")
+    if best is None:
+        sys.exit(f"error: {run.folder} kept no best evaluation: leave it out, or --best")
+    return replace(run, results=best | {"best_step": best["step"]})
+
+
+def values_of(members: list[Run], name: str) -> dict[Any, float]:
+    """By seed, if every run has the metric."""
+    values = {run.seed: figures_in(run.results or {}).get(name, math.nan) for run in members}
+    return values if all(map(math.isfinite, values.values())) else {}
+
+
 def summarise(members: list[Run], name: str) -> tuple[float | None, float | None]:
-    """The mean and the spread, if every run has the metric. One run has no spread."""
-    values = [figures_in(run.results or {}).get(name, math.nan) for run in members]
-    if not all(map(math.isfinite, values)):
-        return None, None
-    return statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None
+    """The mean and the spread. One run has no spread."""
+    values = list(values_of(members, name).values())
+    return statistics.mean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+
+
+def find_baseline(rows: list[Row], name: str) -> list[Run]:
+    """`name` is the folder of one of a row's runs, or else that row's number."""
+    for _, members in rows:
+        if Path(name).resolve() in [run.folder.resolve() for run in members]:
+            return members
+    if not (name.isdecimal() and 1 <= int(name) <= len(rows)):
+        sys.exit(f"error: --baseline {name} is neither one of the runs nor the number of a row, from 1 to {len(rows)}")
+    return rows[int(name) - 1][1]
+
+
+def difference(members: list[Run], baseline: list[Run], name: str) -> tuple[float | None, float | None, float | None]:
+    """That of the means, and the ends of its 95% interval: paired if the seeds are the same, and otherwise Welch's."""
+    ours, theirs = values_of(members, name), values_of(baseline, name)
+    if members is baseline or not (ours and theirs):
+        return None, None, None
+    mean = statistics.mean(ours.values()) - statistics.mean(theirs.values())
+    if min(len(ours), len(theirs)) < 2:
+        return mean, None, None
+    from scipy.stats import ttest_ind, ttest_rel  # slow to import
+
+    with warnings.catch_warnings(action="ignore"):  # of values that are all alike
+        if ours.keys() == theirs.keys():
+            test = ttest_rel(list(ours.values()), [theirs[seed] for seed in ours])
+        else:
+            test = ttest_ind(list(ours.values()), list(theirs.values()), equal_var=False)
+        low, high = np.nan_to_num(test.confidence_interval(), nan=mean)
+    return mean, float(low), float(high)
 
 
 def paired_answers(members: list[Run]) -> tuple[Any, np.ndarray] | None:
@@ -250,39 +301,72 @@ def printable(text: str) -> str:
     return " ".join(text.encode(errors="backslashreplace").decode().split())
 
 
-def as_markdown(rows: list[Row], figures: list[str]) -> str:
+def decimal(value: float, digits: int, sign: bool = False) -> str:
+    """With that many significant digits, and no exponent."""
+    return np.format_float_positional(float(value), digits, unique=False, fractional=False, trim="-", sign=sign)
+
+
+def as_markdown(rows: list[Row], figures: list[str], baseline: list[Run] | None) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"[\\`*\[\]<>|~&$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", printable(text)[:80])
 
-    def cell(mean: float | None, spread: float | None) -> str:
-        return "" if mean is None else f"{mean:.4g}" + ("" if spread is None else f" ± {spread:.2g}")
+    def cells_of(members: list[Run], name: str) -> list[str]:
+        mean, spread = summarise(members, name)
+        value = "" if mean is None else decimal(mean, 4) + ("" if spread is None else f" ± {decimal(spread, 2)}")
+        if baseline is None:
+            return [value]
+        change, low, high = (
+            None if each is None else decimal(each, 3, sign=True) for each in difference(members, baseline, name)
+        )
+        interval = f" ({low} to {high})" if low else ""
+        return [value, "baseline" if members is baseline else (change or "") + interval]
 
-    lines = [[*map(escaped, [*rows[0][0], *figures])]]
-    for cells, members in rows:
-        lines.append([*map(escaped, cells.values()), *(cell(*summarise(members, name)) for name in figures)])
+    headings = [each for name in figures for each in ([name, f"{name} difference (95%)"] if baseline else [name])]
+    lines = [["row", *map(escaped, [*rows[0][0], *headings])]]
+    for number, (cells, members) in enumerate(rows, 1):
+        results = [cell for name in figures for cell in cells_of(members, name)]
+        lines.append([str(number), *map(escaped, cells.values()), *results])
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
 
 
-def write_csv(rows: list[Row], figures: list[str], path: Path) -> None:
+def write_csv(rows: list[Row], figures: list[str], baseline: list[Run] | None, path: Path) -> None:
     def as_text(text: str) -> str:
         """A spreadsheet would run a name such as =cmd() as a formula."""
         is_number = re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", text)
         return "'" + text if text.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else text
 
+    seeds = dict.fromkeys(run.seed for _, members in rows for run in members)
+    lines = []
+    for number, (cells, members) in enumerate(rows, 1):
+        line: dict[str, Any] = {name: as_text(text) for name, text in cells.items()}
+        for name in figures:
+            line[name], line[f"{name}_std"] = summarise(members, name)
+            if baseline:
+                columns = f"{name}_difference", f"{name}_difference_low", f"{name}_difference_high"
+                line |= dict(zip(columns, difference(members, baseline, name), strict=True))
+            line |= {f"{name}_seed_{seed}": values_of(members, name).get(seed) for seed in seeds}
+        lines.append(line | {"folders": as_text("; ".join(str(run.folder) for run in members)), "row": number})
     with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        writer = csv.writer(file)
-        pairs = [column for name in figures for column in (name, f"{name}_std")]
-        writer.writerow(map(as_text, [*rows[0][0], *pairs, "folders"]))
-        for cells, members in rows:
-            numbers = [number for name in figures for number in summarise(members, name)]
-            folders = "; ".join(str(run.folder) for run in members)
-            writer.writerow([*map(as_text, cells.values()), *numbers, as_text(folders)])
+        csv.writer(file).writerows([map(as_text, lines[0]), *(line.values() for line in lines)])
 
 
-def plot(rows: list[Row], names: list[str], path: Path) -> None:
-    """A line for each run, in its row's colour, and dashed if it is unfinished."""
+def curve_of(members: list[Run], name: str, against: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """(points,) places, and each run's values there, (runs, points). Runs may have logged at different steps."""
+    curves = [np.array(run.curves[name]).T for run in members if name in run.curves]
+    if len(curves) < len(members):
+        return None
+    steps = curves[0][0]
+    steps = steps[steps >= max(curve[0, 0] for curve in curves)]
+    values = np.array([np.interp(steps, *curve) for curve in curves])
+    if against == "steps":
+        return steps, values
+    return np.mean([np.interp(steps, *np.array(run.curves["elapsed_seconds"]).T) for run in members], 0), values
+
+
+def plot(rows: list[Row], names: list[str], against: str, paths: list[Path]) -> None:
+    """Each row's mean over its seeds, dashed if it is unfinished, in a band of one standard deviation."""
     from matplotlib.figure import Figure
 
     columns = min(3, len(names))
@@ -290,21 +374,29 @@ def plot(rows: list[Row], names: list[str], path: Path) -> None:
     figure = Figure(figsize=(max(7, 4 * columns), 3 * lines + 0.25 * len(rows)), layout="constrained")
     handles = {}
     for place, name in enumerate(names, 1):
-        axes = figure.add_subplot(lines, columns, place, xlabel="step")
+        axes = figure.add_subplot(lines, columns, place, xlabel="step" if against == "steps" else "seconds")
         axes.set_title(printable(name), parse_math=False)
         axes.grid(alpha=0.3)
         for number, (_, members) in enumerate(rows):
-            for run in members:
-                if points := run.curves.get(name):
-                    style: dict[str, Any] = dict(color=f"C{number % 10}", marker="." if len(points) < 20 else None)
-                    line = "--" if run.results is None else "-"
-                    (handles[number],) = axes.plot(*zip(*points, strict=True), linestyle=line, alpha=0.8, **style)
-    labels = [printable(", ".join(map(" ".join, rows[number][0].items())))[:110] for number in handles]
+            if (curve := curve_of(members, name, against)) is None:
+                continue
+            places, values = curve
+            mean = values.mean(0)
+            colour = f"C{number % 10}"
+            line = "--" if members[0].results is None else "-"
+            handles[number] = axes.plot(places, mean, line, color=colour, marker="." if len(places) < 20 else None)[0]
+            if len(values) > 1:
+                spread = values.std(0, ddof=1)
+                axes.fill_between(places, mean - spread, mean + spread, color=colour, alpha=0.2, linewidth=0)
+    labels = [
+        f"{number + 1}: " + printable(", ".join(map(" ".join, rows[number][0].items())))[:110] for number in handles
+    ]
     for text in figure.legend(handles.values(), labels, loc="outside lower center").get_texts():
         text.set_parse_math(False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a letter that the font lacks is drawn as a box
-        figure.savefig(path, dpi=100)
+        for path in paths:
+            figure.savefig(path, dpi=100)
 
 
 def lock_folder(folder: Path) -> None:
@@ -316,19 +408,29 @@ def lock_folder(folder: Path) -> None:
             sys.exit(f"error: another launch is writing to {folder}: stop it, or choose another --output-dir")
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="+", type=Path, help="run folders, or folders of them")
     parser.add_argument("--figures", nargs="+", help="the results and curves to show; by default all")
+    parser.add_argument("--baseline", help="a run or a row's number; the other rows show their differences from it")
+    parser.add_argument("--best", action="store_true", help="show each run's best evaluation, and not its last")
+    parser.add_argument("--against", choices=["steps", "time"], default="steps", help="the curves' horizontal axis")
     parser.add_argument(
         "--output-dir", "--output_dir", type=Path, default=Path("comparison"), help="default: comparison"
     )
-    options, unknown = parser.parse_known_intermixed_args()
+    options, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:
-        nearest = get_close_matches(unknown[0], ["--figures", "--output-dir"], 1, cutoff=0)[0]
+        nearest = get_close_matches(
+            unknown[0], ["--figures", "--baseline", "--best", "--against", "--output-dir"], 1, cutoff=0
+        )[0]
         sys.exit(f"error: unrecognized arguments: {unknown[0]}; did you mean {nearest}?")
 
     runs = find_runs(options.runs)
+    if options.best:
+        runs = list(map(with_best_scores, runs))
+    untimed = [run for run in runs if run.curves and "elapsed_seconds" not in run.curves]
+    if options.against == "time" and untimed:
+        sys.exit(f"error: {untimed[0].folder} logged no times: leave it out, or give --against steps")
     figures = list(dict.fromkeys(name for run in runs for name in figures_in(run.results or {})))
     curves = list(dict.fromkeys(name for run in runs for name in run.curves))
     if options.figures:
@@ -337,22 +439,29 @@ def main() -> None:
         figures = [name for name in options.figures if name in figures]
         curves = [name for name in curves if name in options.figures or name.removeprefix("val_") in options.figures]
     else:
-        curves = [name for name in curves if name not in NOT_CURVES and not name.endswith(("_second", "_per_step"))]
+        curves = [
+            name
+            for name in curves
+            if name not in NOT_CURVES and not name.endswith(("_second", "_seconds", "_per_step"))
+        ]
 
     if left_out := curves[MOST_PANELS:]:
         print(f"note: the picture has no room for {', '.join(left_out)}: choose with --figures")
 
     rows = group(runs)
-    table = as_markdown(rows, figures) + compare_accuracies(rows)
+    baseline = find_baseline(rows, options.baseline) if options.baseline else None
+    table = as_markdown(rows, figures, baseline) + (BEST if options.best else compare_accuracies(rows))
     print(table)
     try:
         options.output_dir.mkdir(parents=True, exist_ok=True)
         lock_folder(options.output_dir)
         (options.output_dir / "comparison.md").write_text(table, encoding="utf-8")
-        write_csv(rows, figures, options.output_dir / "comparison.csv")
-        (options.output_dir / "comparison.png").unlink(missing_ok=True)
+        write_csv(rows, figures, baseline, options.output_dir / "comparison.csv")
+        pictures = [options.output_dir / name for name in ("comparison.png", "comparison.pdf")]
+        for picture in pictures:
+            picture.unlink(missing_ok=True)
         if curves:
-            plot(rows, curves[:MOST_PANELS], options.output_dir / "comparison.png")
+            plot(rows, curves[:MOST_PANELS], options.against, pictures)
     except OSError as error:
         sys.exit(f"error: cannot write to {options.output_dir} ({error.strerror}): give another --output-dir")
     print(f"written to {options.output_dir}")

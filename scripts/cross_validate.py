@@ -62,9 +62,9 @@ def plot_suspects(sets: list[tk.ImageSet], rows: list[int], captions: list[list[
     tk.plot_captioned(torch.stack(images), captions, path, columns=6)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up
-    options = tk.parse_options(Options, dict(data="digits"))
+    options = tk.parse_options(Options, dict(data="digits"), argv=argv)
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
     source = starting_model(options.model, options.image_size, options.smoke)

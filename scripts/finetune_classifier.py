@@ -327,10 +327,10 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     tk.finish_job(accelerator, options, folder, results | images.bad.counts(), **fingerprints)
 
 
-def main() -> None:
-    options = tk.parse_options(Options, SMOKE)
+def main(argv: list[str] | None = None) -> None:
+    options = tk.parse_options(Options, SMOKE, argv=argv)
     if not options.freeze:
-        options = tk.parse_options(Options, SMOKE, recommended=dict(recipe="fast"))
+        options = tk.parse_options(Options, SMOKE, argv=argv, recommended=dict(recipe="fast"))
     training = not (options.eval_only or options.predict)
     accelerator = Accelerator(**tk.accelerator_settings(options, training=training))
     tk.start_job(accelerator, options)

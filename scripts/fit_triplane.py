@@ -92,8 +92,8 @@ class Options(tk.TrainOptions):
 SMOKE = dict(image_size=16, batch_size=512, max_steps=60, resolution=32, samples=32, warmup_steps=30)
 
 
-def read_options() -> Options:
-    options = tk.parse_options(Options, SMOKE)
+def read_options(argv: list[str] | None) -> Options:
+    options = tk.parse_options(Options, SMOKE, argv=argv)
     for name in ("centre", "up"):
         if len(getattr(options, name)) not in (0, 3):
             raise tk.UserError(f"{tk.flag(name)} takes three numbers: X Y Z")
@@ -116,9 +116,9 @@ def render(accelerator: Accelerator, net: nn.Module, batches: Iterable[Rays], vi
     return [torch.stack(triple).permute(0, 3, 1, 2) for triple in triples]
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up
-    options = read_options()
+    options = read_options(argv)
     avoid_old_mps(options)
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)

@@ -204,9 +204,9 @@ def plot_by_task(results: dict[str, Any], path: Path) -> None:
     tk.plot_lines(lines, "task's place in the episode", shown, path)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up, and the run
-    options = tk.parse_options(Options, dict(episodes=64, meta_test=True))
+    options = tk.parse_options(Options, dict(episodes=64, meta_test=True), argv=argv)
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
     folder = tk.output_folder(accelerator, options)

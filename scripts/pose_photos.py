@@ -140,8 +140,8 @@ def pose(options: Options, files: list[Path], folder: Path) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    options = tk.parse_options(Options, SMOKE)
+def main(argv: list[str] | None = None) -> None:
+    options = tk.parse_options(Options, SMOKE, argv=argv)
     if not (options.data or options.smoke):
         raise tk.UserError("give --data: a folder of photos, or a video")
     load_colmap(options.seed)  # so that its absence is told at once

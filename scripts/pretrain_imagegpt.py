@@ -75,14 +75,14 @@ FINE_TUNING = 0.1  # of Muon's learning rates, for weights that are trained alre
 MUON_ADAMW_RATE = 0.01  # of the embeddings, norms and head at width 64. It falls as the root of the width
 
 
-def read_options() -> Options:
-    options = tk.parse_options(Options, SMOKE, configs="imagegpt")
+def read_options(argv: list[str] | None) -> Options:
+    options = tk.parse_options(Options, SMOKE, argv=argv, configs="imagegpt")
     is_file = Path(options.config or "").expanduser().is_file()
     is_adamws = is_file or tk.was_typed(options, "learning_rate")  # such a learning rate is meant for all the weights
     recommended: dict[str, Any] = {} if is_adamws else dict(optimizer="muon")
     if options.init_from:
         recommended["muon_lr"] = FINE_TUNING * Options.muon_lr
-    options = tk.parse_options(Options, SMOKE, configs="imagegpt", recommended=recommended)
+    options = tk.parse_options(Options, SMOKE, argv=argv, configs="imagegpt", recommended=recommended)
     if options.device not in (None, "cpu"):
         raise tk.UserError(f"--device {options.device}: choose GPUs with accelerate launch --gpu_ids {options.device}")
     options.cpu |= options.device == "cpu"
@@ -203,9 +203,9 @@ def draw_samples(accelerator: Accelerator, options: Options, model: ImageGPT) ->
     return model.paint(accelerator.gather(tokens)[: options.samples])
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up
-    options = read_options()
+    options = read_options(argv)
     accelerator = Accelerator(**tk.accelerator_settings(options, sharding=True))
     tk.start_job(accelerator, options)
     options = complete_options(accelerator, options)

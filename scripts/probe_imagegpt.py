@@ -53,9 +53,9 @@ def extract(
     return torch.cat(rows), images.labels.cpu()
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up, and the model
-    options = tk.parse_options(Options, dict(data="digits"))
+    options = tk.parse_options(Options, dict(data="digits"), argv=argv)
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
     model = model_to_use(options.model, options.smoke)

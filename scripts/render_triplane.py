@@ -68,8 +68,8 @@ class Options(tk.LaunchOptions):
 SMOKE = dict(image_size=32, frames=8, mesh_resolution=32)
 
 
-def read_options() -> Options:
-    options = tk.parse_options(Options, SMOKE)
+def read_options(argv: list[str] | None) -> Options:
+    options = tk.parse_options(Options, SMOKE, argv=argv)
     if options.mesh not in (None, "ply", "glb"):
         raise tk.UserError(f"--mesh takes ply or glb, not {options.mesh}; --output-dir says where it goes")
     for name in MESH_OPTIONS:
@@ -108,9 +108,9 @@ def make_mesh(options: Options, scene: Scene, saved: SavedCameras | None, device
 
 
 @torch.no_grad()
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up, and the model
-    options = read_options()
+    options = read_options(argv)
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
     model = load(options).to(accelerator.device)

@@ -59,9 +59,9 @@ def beside_originals(originals: Tensor, rows_shown: int, completions: Tensor) ->
     return torch.cat([originals[:, None], seen[:, None], completions], 1).flatten(0, 1)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up, and the model
-    options = tk.parse_options(Options, dict(samples=16))
+    options = tk.parse_options(Options, dict(samples=16), argv=argv)
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
     model = model_to_use(options.model, options.smoke).to(accelerator.device)

@@ -63,8 +63,8 @@ class Plan(NamedTuple):
     endings: list[str]  # of each original's file names
 
 
-def read_options() -> Options:
-    options = tk.parse_options(Options, dict(samples=20))
+def read_options(argv: list[str] | None) -> Options:
+    options = tk.parse_options(Options, dict(samples=20), argv=argv)
     options = tk.with_preset(options, stored_sampling(options.model))
     if unknown := set(options.save) - {"png", "npz", "grid"}:
         raise tk.UserError(f"--save {unknown.pop()}: give png, npz or grid")
@@ -199,9 +199,9 @@ def draw(
     tk.plot_captioned(shown, captions, folder / "grid.png", len(cycle) if 4 <= len(cycle) <= 16 else 10)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up, and the models
-    options = read_options()
+    options = read_options(argv)
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
     model, vae = load_models(options)

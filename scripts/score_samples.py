@@ -98,9 +98,9 @@ def plot_nearest(samples: tk.ImageSet, reference: tk.ImageSet, ours: Tensor, the
     tk.plot_captioned(pictures.flatten(0, 1), captions, path, columns=2 * (1 + NEIGHBOURS))
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up
-    options = tk.parse_options(Options, dict(data="digits", features="untrained"))
+    options = tk.parse_options(Options, dict(data="digits", features="untrained"), argv=argv)
     options.mixed_precision = options.mixed_precision or "no"  # a launch config's bf16 would move the metrics
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)

@@ -86,9 +86,9 @@ SMOKE = dict(image_size=16, patch=2, steps=2, rays=32)
 FIT = dict(image_size=64, patch=4, batch_size=8, eval_every=200, decoder_lr_mul=10.0)  # sized for a CPU
 
 
-def read_options() -> tuple[Options, bool]:
+def read_options(argv: list[str] | None) -> tuple[Options, bool]:
     """The options, and whether they ask for a fit."""
-    options = tk.parse_options(Options, SMOKE)
+    options = tk.parse_options(Options, SMOKE, argv=argv)
     fitting = bool(options.max_steps or options.epochs)
     one_image_each = {"batch_size": int(os.environ.get("WORLD_SIZE", "1"))}
     options = tk.merge_options(options, {tk.Layer.PRESET: FIT if fitting else one_image_each})
@@ -274,9 +274,9 @@ def fit(accelerator: Accelerator, options: Options, **results: Any) -> None:
     tk.finish_run(run, **results)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up
-    options, fitting = read_options()
+    options, fitting = read_options(argv)
     # The usual first loss scale is meant to overflow, which here would look like a fault.
     accelerator = Accelerator(**tk.accelerator_settings(options, GradScalerKwargs(init_scale=2.0**10)))
     tk.start_job(accelerator, options)

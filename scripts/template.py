@@ -58,9 +58,9 @@ def evaluate(accelerator: Accelerator, net: nn.Module, batches: Iterable[tk.Batc
     return [torch.cat(column) for column in zip(*rows, strict=True)]
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up
-    options = tk.parse_options(Options, SMOKE)
+    options = tk.parse_options(Options, SMOKE, argv=argv)
     accelerator = Accelerator(**tk.accelerator_settings(options, sharding=True))
     options = tk.set_up_training(accelerator, options)
 

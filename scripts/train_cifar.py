@@ -5,6 +5,7 @@
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/train_cifar.py
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/train_cifar.py --data my_photos --stem cifar
     accelerate launch --config_file accelerate_configs/1gpu.yaml scripts/train_cifar.py --recipe fast --tta
+    python scripts/train_cifar.py --model convnext_atto --schedule cosine
     python scripts/train_cifar.py --eval-only --init-from runs/NAME --predict new_photos
 
 --recipe fast is the speedrun of Jordan 2024 instead: a smaller network, Muon and eight epochs. The same command resumes
@@ -26,6 +27,7 @@ from models import speedrun
 from models.muon import Muon
 from models.resnet import ResNet, ResNetConfig
 from models.speedrun import SpeedNet, SpeedNetConfig
+from models.timm_classifier import TimmClassifier, TimmClassifierConfig
 from trainkit import common, option
 from trainkit.tasks.classification import (
     channel_statistics,
@@ -43,6 +45,7 @@ DECAY_POINTS = (0.3, 0.6, 0.8)
 @dataclass
 class Options(tk.TrainOptions):
     recipe: Literal["original", "fast", "faster"] = option("original", "the last two are the speedrun's network")
+    model: str | None = option(None, "one of timm's architectures to train in place of ours, such as convnext_atto")
     image_size: int = common("image_size", 32)
     base_lr: float = option(0.1, "peak learning rate, for the whole batch", "--lr", above=0)
     schedule: Literal["step", "cosine", "linear", "constant"] = option(
@@ -75,8 +78,12 @@ RECIPES: dict[str, dict] = {
 }
 
 
-def read_options() -> Options:
-    options = tk.parse_options(Options, SMOKE, recipes=RECIPES)
+def read_options(argv: list[str] | None) -> Options:
+    options = tk.parse_options(Options, SMOKE, argv=argv, recipes=RECIPES)
+    ours = [tk.flag(name) for name in ("stem", "norm", "width") if tk.was_typed(options, name)]
+    ours += ["--recipe"] if options.recipe != "original" else []
+    if options.model and ours:
+        raise tk.UserError(f"{ours[0]} belongs to our own networks, and not to --model {options.model}: leave it out")
     if options.recipe != "original" and options.image_size < max(speedrun.MIN_SIDE, options.crop_padding + 1):
         raise tk.UserError(f"this recipe needs an --image-size above {speedrun.MIN_SIDE - 1} and --crop-padding")
     if (options.recipe != "original") != (options.stem == "whitening"):
@@ -84,8 +91,19 @@ def read_options() -> Options:
     return options
 
 
-def build_model(options: Options, data: tk.ImageData) -> ResNet | SpeedNet:
+def build_timm_model(config: TimmClassifierConfig) -> TimmClassifier:
+    side = config.image_size
+    with tk.blame(f"--model {config.name} at --image-size {side}", ValueError, TypeError, RuntimeError, AssertionError):
+        model = TimmClassifier(config)
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, 3, side, side, dtype=torch.uint8))  # too small an image fails here
+    return model.train()
+
+
+def build_model(options: Options, data: tk.ImageData) -> ResNet | SpeedNet | TimmClassifier:
     mean, std = channel_statistics(data.train)
+    if options.model:
+        return build_timm_model(TimmClassifierConfig(options.model, data.classes, options.image_size, mean, std))
     settings: dict[str, Any] = dict(
         classes=data.classes,
         image_size=options.image_size,
@@ -162,8 +180,10 @@ def train(accelerator: Accelerator, options: Options) -> None:
         source = tk.load_model(options.init_from, type(model))
         sources["init_from"] = tk.model_fingerprint(source)
         same_classes = source.config.classes == data.classes
-        tk.copy_weights(source, model, fresh=() if same_classes else ("fc.",))
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        head = model.head_names if isinstance(model, TimmClassifier) else ("fc.",)
+        tk.copy_weights(source, model, fresh=() if same_classes else head)
+    if not options.model or accelerator.device.type != "cpu":  # TimmClassifier.forward has the reason
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimizer = build_optimizer(accelerator, options, model)
 
     # The run folder, and any checkpoint in it
@@ -206,7 +226,7 @@ def train(accelerator: Accelerator, options: Options) -> None:
 
 def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     saved, folder, options, request = tk.start_evaluation(accelerator, options, options.predict or options.data)
-    model: Any = tk.load_model(saved, ResNet, SpeedNet)
+    model: Any = tk.load_model(saved, ResNet, SpeedNet, TimmClassifier)
     classes = model.config.classes
     side = model.config.image_size
     fingerprints = {"model": tk.model_fingerprint(model)}
@@ -231,8 +251,8 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     tk.finish_job(accelerator, options, folder, results | images.bad.counts(), **fingerprints)
 
 
-def main() -> None:
-    options = read_options()
+def main(argv: list[str] | None = None) -> None:
+    options = read_options(argv)
     training = not (options.eval_only or options.predict)
     accelerator = Accelerator(**tk.accelerator_settings(options, training=training))
     tk.start_job(accelerator, options)

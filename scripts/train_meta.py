@@ -45,7 +45,6 @@ from trainkit.tasks.meta import (
     read_preset,
     read_weights,
     split_classes,
-    stored_config,
     typed,
     upstream_checkpoints,
     whole,
@@ -104,9 +103,9 @@ def resized(config: dict[str, Any], side: int) -> dict[str, Any]:
 
 
 def read_configs(options: Options) -> tuple[Options, dict[str, Any]]:
-    """The config, and the options with those that it sets. A run that is resumed brings both."""
-    config = stored_config(options)
-    if not config:
+    """The config, and the options with those that it sets. A stored run brings both, unless files are named anew."""
+    config = options.config
+    if not config or tk.Layer.TYPED in (tk.layer_of(options, "model_config"), tk.layer_of(options, "data_config")):
         names = options.model_config, data_config_name(options)
         config = read_preset(names[0], "model") | read_preset(names[1], "data")
         if options.smoke:
@@ -118,8 +117,8 @@ def read_configs(options: Options) -> tuple[Options, dict[str, Any]]:
     return options, overridden(config, options.override)
 
 
-def read_options() -> Options:
-    options, config = read_configs(tk.parse_options(Options, {}))
+def read_options(argv: list[str] | None) -> Options:
+    options, config = read_configs(tk.parse_options(Options, {}, argv=argv))
     check_keys(config)
     config["y_vocab"] = config.get("y_vocab") or config.get("tasks")
     for name in ("meta_train_classes", "meta_test_classes"):
@@ -206,9 +205,9 @@ def evaluate(accelerator: Accelerator, net: nn.Module, stream: Stream, batches: 
     return scores | {"examples": sum(map(len, rows))}
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up
-    options = read_options()
+    options = read_options(argv)
     config = typed(MetaConfig, options.config)
     recipe = typed(Recipe, options.config)
     accelerator = Accelerator(**tk.accelerator_settings(options), step_scheduler_with_optimizer=False)

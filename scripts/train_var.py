@@ -123,9 +123,11 @@ def recommendation(options: Options) -> dict[str, Any]:
     return values
 
 
-def read_options() -> Options:
-    options = tk.parse_options(Options, SMOKE, recipes=RECIPES)
-    options = tk.parse_options(Options, SMOKE, recipes=RECIPES, recommended=recommendation(options))
+def read_options(argv: list[str] | None) -> Options:
+    options = tk.parse_options(Options, SMOKE, argv=argv, recipes=RECIPES)
+    options = tk.parse_options(Options, SMOKE, argv=argv, recipes=RECIPES, recommended=recommendation(options))
+    if options.fork and tk.layer_of(options, "tblr") > max(tk.layer_of(options, "tlr"), tk.Layer.TYPED_BEFORE):
+        options = tk.merge_options(options, {tk.Layer.TYPED: dict(tlr=None)})  # the parent's would win over it
     if options.optimizer == "adamw":
         if tk.was_typed(options, "muon_lr"):
             raise tk.UserError("--muon-lr needs --optimizer muon")
@@ -285,9 +287,9 @@ def draw_samples(accelerator: Accelerator, options: Options, model: VAR, vae: VQ
     return vae.paint(f_hat)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     # Set-up
-    options = read_options()
+    options = read_options(argv)
     accelerator = build_accelerator(options)
     options = tk.set_up_training(accelerator, options)
 

@@ -117,9 +117,9 @@ def recommendation(options: Options) -> dict[str, Any]:
     return dict(recipe="small") if options.pn else dict(recipe="small", stride=max(strides, default=2))
 
 
-def read_options() -> Options:
-    options = tk.parse_options(Options, SMOKE, recipes=RECIPES)
-    options = tk.parse_options(Options, SMOKE, recipes=RECIPES, recommended=recommendation(options))
+def read_options(argv: list[str] | None) -> Options:
+    options = tk.parse_options(Options, SMOKE, argv=argv, recipes=RECIPES)
+    options = tk.parse_options(Options, SMOKE, argv=argv, recipes=RECIPES, recommended=recommendation(options))
     if (options.feature_size or options.inception_weights) and not options.features:
         raise tk.UserError("--feature-size and --inception-weights go with --features")
     if options.features and not options.eval_only:
@@ -359,8 +359,8 @@ def train(accelerator: Accelerator, options: Options) -> None:
     tk.finish_run(run)
 
 
-def main() -> None:
-    options = read_options()
+def main(argv: list[str] | None = None) -> None:
+    options = read_options(argv)
     accelerator = Accelerator(**tk.accelerator_settings(options, training=not options.eval_only))
     tk.start_job(accelerator, options)
     if options.eval_only:

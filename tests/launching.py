@@ -18,6 +18,7 @@ from trainkit.check import jobs
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 300  # seconds after which a job counts as hung
+TIMINGS = ("_per_second", "_seconds", "_wait_share")
 free_port = jobs.free_port
 jobs.FORKS.set_forkserver_preload([*jobs.PRELOADED, "tests.preloaded"])
 
@@ -165,7 +166,7 @@ def weights(folder):
 def metrics(folder):
     """The lines of metrics.jsonl, without the timings."""
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{name: value for name, value in row.items() if "per_second" not in name} for row in rows]
+    return [{name: value for name, value in row.items() if not name.endswith(TIMINGS)} for row in rows]
 
 
 def assert_same_weights(one, other, tolerance=0.0):

@@ -32,7 +32,7 @@ def flags_of(script):
     specs = fields(options) if options else ()
     names = {dashed(name) for spec in specs for name in (spec.name, *spec.metadata.get("aliases", ()))}
     negations = {f"no-{dashed(spec.name)}" for spec in specs if spec.default is True or spec.name == "tf32"}
-    return names | negations if options else quoted_flags(SCRIPTS[script])
+    return names | negations | {"config"} if options else quoted_flags(SCRIPTS[script])
 
 
 @each_page

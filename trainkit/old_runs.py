@@ -37,6 +37,7 @@ from trainkit.data.loading import lies_elsewhere, list_images
 from trainkit.data.named import read_published
 from trainkit.data.sets import ImageData
 from trainkit.errors import UserError, say
+from trainkit.launch.environment import NOTEBOOKS
 from trainkit.store.files import cache_dir, digest, read_json
 from trainkit.store.weights import model_fingerprint
 
@@ -53,8 +54,8 @@ ADJUSTED = {
 }
 
 
-def read_run_json(folder: Path) -> dict[str, Any]:
-    stored = read_json(folder / "run.json")
+def read_run_json(folder: Path, name: str = "run.json") -> dict[str, Any]:
+    stored = read_json(folder / name)
     if not {"format_version", "script", "options", "data_identity"} <= stored.keys():
         raise UserError(f"{folder} holds another program's run.json: choose another --output-dir")
     options = stored["options"]
@@ -68,9 +69,11 @@ def read_run_json(folder: Path) -> dict[str, Any]:
         "sources": {},
         "data_fingerprint": "",
         "script_copy": None,
+        "code": Path(stored.get("script_copy") or "").stem.rpartition("-")[2],  # of the script alone
+        "parent": None,
         "history": [{"from_step": 0, "total_steps": stored.get("total_steps")}],
     }
-    return absent | stored
+    return absent | stored | ({"script": "notebook"} if stored["script"] in NOTEBOOKS else {})
 
 
 def complete_progress(stored: dict[str, Any], run: Path) -> dict[str, Any]:
@@ -78,6 +81,9 @@ def complete_progress(stored: dict[str, Any], run: Path) -> dict[str, Any]:
     progress = stored["progress"]
     if not progress.get("grad_accum"):
         progress = progress | {"grad_accum": read_run_json(run)["options"]["grad_accum"], "micro_batches_matter": True}
+    if "built" not in progress:  # its totals count micro-batches, and not steps
+        totals = {name: [each / progress["grad_accum"] for each in pair] for name, pair in progress["totals"].items()}
+        progress = progress | {"totals": totals}
     return {"bad_images": {}, "data_folder": None} | stored | {"progress": progress}
 
 

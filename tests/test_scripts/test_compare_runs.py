@@ -2,7 +2,9 @@
 
 import csv
 import json
+import runpy
 import sys
+from types import SimpleNamespace
 
 import pytest
 from launching import ROOT, command, launch, results
@@ -37,7 +39,7 @@ def test_three_seeds_at_two_rates_are_two_rows(tmp_path):
     figures = {row["base_lr"]: (float(row["accuracy"]), float(row["accuracy_std"])) for row in rows}
     assert figures["0.1"] == pytest.approx((0.8, 0.1))
     assert figures["0.01"] == pytest.approx((0.6, ((0.01 + 0.01 + 0.04) / 2) ** 0.5))
-    assert "| 0.1     | 0 1 2 | 0.8 ± 0.1  |" in printed
+    assert "| 2   | 0.1     | 0 1 2 | 0.8 ± 0.1  |" in printed
     assert (tmp_path / "comparison" / "comparison.md").read_text() in printed
     assert Image.open(tmp_path / "comparison" / "comparison.png").width > 500
 
@@ -51,6 +53,39 @@ def test_unfinished_runs_other_data_and_odd_names_stay_apart(tmp_path):
     assert [row["accuracy"] for row in rows] == ["0.5", "", "0.9", "0.7"]
     assert (rows[1]["state"], rows[0]["note"], rows[0]["ini"]) == ("unfinished, at step 2", "'=cmd|x", "-1")
     assert rows[0]["data"] != rows[2]["data"] and r"=cmd\|x" in printed and r"\<b\>" in printed
+
+
+def test_a_row_differs_from_the_baseline_by_a_paired_or_an_unpaired_interval(tmp_path):
+    scores = {"a": {0: 1000, 1: 1300, 2: 1600}, "b": {0: 1100, 1: 1500, 2: 1900}, "c": {3: 1000, 4: 1300, 5: 1600}}
+    for name, seeds in scores.items():
+        for seed, value in seeds.items():
+            fake_run(tmp_path / "runs" / f"{name}{seed}", value, name=name, seed=seed)
+    printed, (_, paired, unpaired) = compared(tmp_path, "runs", "--baseline", "runs/a1")
+    ends = ("accuracy_difference_low", "accuracy_difference_high")
+    half = 4.3027 * 100 / 3**0.5  # Student's t for 2 degrees of freedom, and below for 4
+    assert [float(paired[end]) for end in ends] == pytest.approx([200 - half, 200 + half], abs=0.01)
+    half = 2.7764 * 300 * (2 / 3) ** 0.5
+    assert [float(unpaired[end]) for end in ends] == pytest.approx([-half, half], abs=0.1)
+    assert "1300 ± 300" in printed and "+200 (-48.4 to +448)" in printed and paired["accuracy_seed_1"] == "1500"
+    assert (tmp_path / "comparison" / "comparison.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_curve_is_averaged_over_runs_that_logged_at_different_steps():
+    script = runpy.run_path(str(SCRIPT))
+    curves = [
+        {"loss": [(2, 4.0), (4, 2.0)], "elapsed_seconds": [(2, 10), (4, 20)]},
+        {"loss": [(1, 9.0), (4, 3.0)], "elapsed_seconds": [(1, 10), (4, 40)]},
+    ]
+    places, values = script["curve_of"]([SimpleNamespace(curves=each) for each in curves], "loss", "time")
+    assert (places.tolist(), values.tolist()) == ([15, 30], [[4, 2], [7, 3]])
+
+
+def test_the_best_evaluation_can_replace_the_last(tmp_path):
+    fake_run(tmp_path / "a", 0.5, seed=0)
+    (tmp_path / "a" / "best").mkdir()
+    (tmp_path / "a" / "best" / "score.json").write_text('{"step": 1, "accuracy": 0.75}')
+    printed, (row,) = compared(tmp_path, "a", "--best")
+    assert (row["accuracy"], row["best_step"]) == ("0.75", "1") and "optimistic" in printed
 
 
 def add_to_run(folder, **entries):

@@ -145,7 +145,7 @@ def test_a_run_keeps_the_scripts_text_and_says_when_it_has_changed(tmp_path):
         script.write_text(texts[-1])
         output = launch(*words)
         assert state in output and f"warning: {script} has changed" in output
-    assert sorted(file.read_text() for file in tmp_path.glob("run/code/*.py")) == texts[:2]
+    assert sorted(file.read_text() for file in tmp_path.glob("run/code/*/mine.py")) == texts[:2]
 
 
 def test_typed_workers_that_are_ignored_are_noted():

@@ -149,10 +149,27 @@ def test_bad_input_gets_one_line(flags, processes, cause):
 
 def test_the_faster_recipe_has_its_own_batch_length_and_learning_rate(monkeypatch):
     monkeypatch.setattr("sys.argv", [SCRIPT, "--recipe", "faster"])
-    options = runpy.run_path(ROOT / "scripts" / SCRIPT)["read_options"]()
+    options = runpy.run_path(ROOT / "scripts" / SCRIPT)["read_options"](None)
     assert (options.batch_size, options.epochs, options.base_lr, options.stem) == (1000, 7, 0.19, "whitening")
 
 
 def test_the_faster_recipe_learns(tmp_path):
     launch(SCRIPT, "--smoke", "--recipe", "faster", "--log-every", 1, "--output-dir", tmp_path)
     assert metrics(tmp_path)[0]["lr"] == 0.19 and results(tmp_path)["accuracy"] > 0.8
+
+
+@pytest.mark.parametrize(("name", "side"), [("test_resnet", 16), ("test_vit", 32)])
+def test_a_timm_architecture_resumes_and_scores_as_ours_do(tmp_path, name, side):
+    words = [SCRIPT, "--smoke", "--model", name, "--image-size", side, "--max-steps", 3]
+    for folder, more in [("whole", []), ("broken", ["--stop-after", 1]), ("broken", [])]:
+        launch(*words, *more, "--output-dir", tmp_path / folder)
+    assert_same_weights(tmp_path / "whole", tmp_path / "broken")
+    launch(SCRIPT, "--eval-only", "--init-from", tmp_path / "whole", "--output-dir", tmp_path / "score")
+    assert results(tmp_path / "score")["loss"] == pytest.approx(results(tmp_path / "whole")["loss"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [("resnet18 --norm group", "--norm belongs to our own"), ("hf-hub:a/b", "no such architecture")]
+)
+def test_a_timm_architecture_refuses_what_it_cannot_use(flags, cause):
+    assert cause in refusal(SCRIPT, "--smoke", "--model", *flags.split())

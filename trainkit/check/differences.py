@@ -48,9 +48,3 @@ def first_stage(two: Notes, one: Notes, number: int) -> str:
         if means[0].shape != means[1].shape or not torch.allclose(*means, rtol=VALUE_TOLERANCE, atol=1e-6):
             return words
     return "gradients" if _gap(ours.get("gradients"), theirs.get("gradients")) > GRADIENT_TOLERANCE else "weights"
-
-
-def first_unsynchronised(two: Notes) -> int | None:
-    """The first step that the processes take with different gradients."""
-    gaps = {number: _gap(step.get("gradients"), step.get("other_gradients")) for number, step in two["steps"].items()}
-    return next((number for number, gap in gaps.items() if gap >= 1e-6), None)

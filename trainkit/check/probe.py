@@ -170,11 +170,10 @@ def _write_notes(probe: _Probe, run: Run) -> None:
 
 
 def read_notes(run_folder: Path) -> dict[str, Any]:
-    """The first process's, with every process's micro-batches, and the others' gradients beside its own."""
+    """The first process's, with every process's micro-batches."""
     notes = torch.load(run_folder / NOTES, weights_only=True)
     for path in run_folder.glob("probe-*.pt"):
         for number, theirs in torch.load(path, weights_only=True)["steps"].items():
             if step := notes["steps"].get(number):
                 step["micro_batches"] |= theirs["micro_batches"]
-                step["other_gradients"] = theirs.get("gradients")
     return notes

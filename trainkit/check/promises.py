@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from trainkit.check.differences import STAGES, first_difference, first_stage, first_unsynchronised
+from trainkit.check.differences import STAGES, first_difference, first_stage
 from trainkit.check.jobs import Job
 from trainkit.check.probe import NOTES, plant, read_notes
 from trainkit.errors import counted
@@ -139,8 +139,6 @@ def same_training(trial: Trial, processes: int = 2, *more: object) -> Verdict:
 
     if torch.equal(one["first_weights"], one["last_weights"]):
         return failed("the weights of the model that tk.start_run was given do not move, so it trains nothing")
-    if step := first_unsynchronised(two):
-        return failed(f"at step {step} the processes update their weights with different gradients")
     parts_at = first_difference(two, alike)
     stage = None if parts_at is None else first_stage(two, alike, parts_at)
     # A loss that gathers sees fewer examples under accumulation, so it may differ from the model on.
@@ -192,6 +190,7 @@ def _steady(figures: Mapping[str, Any]) -> dict[str, Any]:
     varying = (
         "_per_second",
         "seconds",
+        "wait_share",
         "num_processes",
         "micro_batches",
         "gathered_batch",

@@ -22,6 +22,7 @@ MPI_NAMES = {
     "LOCAL_WORLD_SIZE": ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"),
     "LOCAL_RANK": ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"),
 }
+NOTEBOOKS = ("ipykernel_launcher", "colab_kernel_launcher", "ipython", "-c", "-", "")  # in place of a script's name
 SHARDS = "ACCELERATE_VISION_SHARDS"  # where the environment keeps the answer
 # For each setting: the values that we honour, and what to do about others.
 HONOURED = {
@@ -51,6 +52,22 @@ def adopt_mpi_ranks() -> None:
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
 
 
+def in_notebook() -> bool:
+    return "IPython" in sys.modules and sys.modules["IPython"].get_ipython() is not None
+
+
+def script_name() -> str:
+    name = Path(sys.argv[0]).stem
+    return "notebook" if name in NOTEBOOKS else name
+
+
+def script_arguments() -> list[str]:
+    """Without those that a notebook's kernel was started with."""
+    if in_notebook() and script_name() == "notebook":
+        return [word for word in sys.argv[1:] if word not in sys.orig_argv]
+    return sys.argv[1:]
+
+
 class Launcher(NamedTuple):
     pid: int
     words: list[str]  # its command, up to the script
@@ -69,6 +86,11 @@ def find_launcher() -> Launcher | None:
 
 
 LAUNCHER = find_launcher()  # at import: once it has died, nothing tells that there was one
+
+
+def command_with(*words: str) -> list[str]:
+    """The command that started this job, with other arguments."""
+    return [*(LAUNCHER.words if LAUNCHER else sys.orig_argv[:1]), sys.argv[0], *words]
 
 
 def shard_count() -> int:

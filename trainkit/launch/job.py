@@ -31,8 +31,8 @@ def accelerator_settings(
 ) -> dict[str, Any]:
     """Keyword arguments for `Accelerator`, after checking that the launch fits the machine and the batch.
 
-    `handlers` are further `kwargs_handlers`. Without `training`, the training batch need not suit the processes.
-    `sharding` says that the script calls `shard`, and so takes an FSDP config.
+    `handlers` are further `kwargs_handlers`, whose settings win over ours. Without `training`, the training batch need
+    not suit the processes. `sharding` says that the script calls `shard`, and so takes an FSDP config.
     """
     # Huge pages spare a CPU step most of its page faults. Torch reads this once, when it makes its first tensor.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -74,7 +74,7 @@ def accelerator_settings(
     settings: dict[str, Any] = {
         "cpu": cpu,
         "mixed_precision": _precision(options, cpu),
-        "kwargs_handlers": [group, ddp, *handlers],
+        "kwargs_handlers": _merged([group, ddp, *handlers]),
     }
     if AcceleratorState._shared_state and AcceleratorState().mixed_precision != settings["mixed_precision"]:
         AcceleratorState._reset_state()  # of an earlier job in this process; its process group stays
@@ -98,6 +98,16 @@ def accelerator_settings(
         if mode := os.environ.get("ACCELERATE_DYNAMO_MODE"):
             os.environ["ACCELERATE_DYNAMO_MODE"] = compile_mode(mode, options)
     return settings
+
+
+def _merged(handlers: list[Any]) -> list[Any]:
+    """Accelerate takes one of each kind. What a later one sets replaces the first one's."""
+    merged: dict[type, Any] = {}
+    for handler in handlers:
+        default = type(handler)()
+        changes = {name: value for name, value in vars(handler).items() if value != getattr(default, name)}
+        vars(merged.setdefault(type(handler), handler)).update(changes)
+    return list(merged.values())
 
 
 def compile_mode(mode: str, options: TrainOptions) -> str:

@@ -68,6 +68,7 @@ class LaunchOptions:
     omitted: ClassVar[tuple[str, ...]] = ()  # the common options that a script has no use for, which get no flag
     # The layer and the value of each option that was merged. It is no field, and is never changed in place.
     _merged = dict[str, tuple[Layer, Any]]()  # noqa: RUF012
+    _words = tuple[str, ...]()  # the flags that they were read from
 
 
 @dataclass
@@ -127,6 +128,8 @@ class TrainOptions(DataOptions):
     ddp_bucket_cap_mb: float | None = option(
         None, "MiB of gradients that DDP sends at a time; by default 25, or 2 if they are quantised", above=0
     )
+    fork: str | None = option(None, "go on from this run or checkpoint in a new folder, with any flags", first=True)
+    profile: bool = option(False, "write a trace of three steps to profile/ in the run folder", free=True)
     project: str | None = option(None, "the trackers' project; by default the run folder's name", free=True)
     run_name: str | None = option(None, "the run's name in that project", free=True)
 
@@ -139,6 +142,10 @@ def common(name: str, default: Any, *aliases: str) -> Any:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def has_flag(kind: type[LaunchOptions], name: str) -> bool:
+    return any(spec.init and spec.name == name for spec in fields(kind))
 
 
 def compression_flag(options: TrainOptions) -> str | None:

@@ -12,7 +12,7 @@ from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
 from trainkit.errors import UserError, say_once
-from trainkit.launch.options import DataOptions, LaunchOptions, TrainOptions, flag
+from trainkit.launch.options import DataOptions, LaunchOptions, TrainOptions, flag, has_flag
 
 # Flags of the original scripts whose job is now done without being asked.
 NOT_NEEDED = ("--local_rank", "--resume", "--no-backup", "--dbg_nan", "--same_seed_for_all_ranks")
@@ -21,7 +21,7 @@ OWN = "this script's"
 GROUPS = {
     "training": "|".join(TrainOptions.__dataclass_fields__),
     "data": "|".join(DataOptions.__dataclass_fields__),
-    "job": "|".join(LaunchOptions.__dataclass_fields__),
+    "job": "|".join([*LaunchOptions.__dataclass_fields__, "config"]),
     "logging and checkpoint": "(eval|log|save)_every|save_minutes|keep_checkpoints|report_to|project|run_name",
     "gradient compression": "quantization_.*|error_feedback|powersgd_rank|ddp_bucket_cap_mb|dist_backend",
 }
@@ -92,11 +92,13 @@ class _Parser(HfArgumentParser):
         raise UserError(f"{message} (--help lists the options)")
 
 
-def typed_flags(kind: type[LaunchOptions], argv: Sequence[str] | None = None) -> dict[str, Any]:
+def typed_flags(kind: type[LaunchOptions], argv: Sequence[str]) -> dict[str, Any]:
     """The options that the command line sets. Exits after --help."""
     parser = _Parser(kind)
     if kind.tf32 is None:  # HfArgumentParser makes a --no-NAME only for what is on by default
         parser.add_argument("--no_tf32", action="store_false", dest="tf32")
+    if not has_flag(kind, "config"):
+        parser.add_argument("--config", help="a run.json or results.json to repeat, or a YAML file of options")
     for name in NOT_NEEDED:
         parser.add_argument(name, nargs="?", const=True, help=argparse.SUPPRESS)
     typed = vars(parser.parse_args(argv))

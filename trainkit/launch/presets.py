@@ -75,7 +75,7 @@ def find_preset(name: str, family: str) -> Path:
 
 def as_options(kind: type[LaunchOptions], values: Mapping[str, Any], subject: object) -> dict[str, Any]:
     """Check `values` as if they had been typed as flags, and return them under the options' own names."""
-    names = {spec.name: spec.name for spec in fields(kind)}
+    names = {spec.name: spec.name for spec in fields(kind) if spec.init}
     for spec in fields(kind):
         for alias in spec.metadata.get("aliases", ()):
             names[alias.lstrip("-").replace("-", "_")] = spec.name

@@ -22,10 +22,12 @@ from trainkit.compression.hook import load_residuals, save_residuals
 from trainkit.data.bad_images import Tally
 from trainkit.errors import UserError, blame, is_device_fault, one_line, say, say_once
 from trainkit.launch.environment import shard_count
-from trainkit.launch.job import find_ddp, on_main
+from trainkit.launch.job import on_main
 from trainkit.old_runs import complete_progress
 from trainkit.run.compression import compress_gradients
-from trainkit.run.metrics import check_weights, collect, flush_logs, start_logs
+from trainkit.run.metrics import collect, flush_logs, start_logs
+from trainkit.run.replicas import check_weights, set_up_ddp
+from trainkit.run.schedules import adopt_schedulers, rebuilding
 from trainkit.run.sharding import gathered, splitting
 from trainkit.run.state import Clock, Progress, Run
 from trainkit.store.files import FORMAT_VERSION, checksum, publish, read_json, write_json
@@ -59,11 +61,13 @@ def save_checkpoint(run: Run) -> None:
     """Waits for all processes."""
     accelerator = run.accelerator
     name = f"step-{run.progress.step}"
+    began = time.perf_counter()
     collect(run)
     check_weights(run)
+    run.progress.seconds = began - run.clock.began
     check_nothing_else_is_sharded(run)
     with drafting(run, name) as draft:
-        with gathered(accelerator._models, accelerator._optimizers):
+        with gathered(checkpointed_modules(run), accelerator._optimizers):
             accelerator.save_state(str(draft))
         if run.compression:
             save_residuals(run.compression, draft)
@@ -75,13 +79,25 @@ def save_checkpoint(run: Run) -> None:
             _publish_checkpoint(run, draft)
     accelerator.wait_for_everyone()
     run.clock.saved_at = time.monotonic()
+    run.clock.interval.saving += time.perf_counter() - began
+
+
+def checkpointed_modules(run: Run) -> list[nn.Module]:
+    objects = [*run.accelerator._models, *run.accelerator._custom_objects]
+    return [each for each in objects if isinstance(each, nn.Module)]
 
 
 def check_nothing_else_is_sharded(run: Run) -> None:
     """Of such state, only the main process's part would be saved."""
-    states = [run.state, *(each.state_dict() for each in run.accelerator._custom_objects)]
+    states = [
+        run.state,
+        *(each.state_dict() for each in run.accelerator._custom_objects if not isinstance(each, nn.Module)),
+    ]
     if any(isinstance(each, DTensor) for each in tree_leaves(states)):
-        raise UserError("run.state or a registered object holds sharded tensors: keep them in a model for tk.shard")
+        raise UserError(
+            "run.state or a registered object holds sharded tensors: keep them in a copy.deepcopy of the model, "
+            "and give that to accelerator.register_for_checkpointing"
+        )
 
 
 def _publish_checkpoint(run: Run, draft: Path) -> None:
@@ -134,7 +150,7 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.stem.removeprefix("step-"))
 
 
-def _damage(checkpoint: Path) -> str | None:
+def damage_of(checkpoint: Path) -> str | None:
     try:
         stored = read_json(checkpoint / "progress.json")
     except UserError as error:
@@ -153,7 +169,7 @@ def newest_checkpoint(folder: Path, set_aside: bool = False) -> Path | None:
     """The newest whole checkpoint. With `set_aside`, newer ones are renamed so that their steps can be saved."""
     damaged = {}
     for checkpoint in list_checkpoints(folder):
-        if damage := _damage(checkpoint):
+        if damage := damage_of(checkpoint):
             damaged[checkpoint] = damage
             continue
         for path, damage in damaged.items():
@@ -176,20 +192,26 @@ def resume(run: Run, prepared: nn.Module, *others: nn.Module) -> None:
     """
     compress_gradients(run, prepared)
     for net in (prepared, *others):
-        _settle_gradient_buckets(net)
+        set_up_ddp(run, net)
     if run.compression:  # that pass went through the hook
         run.compression.residuals.clear()
         run.compression.factors.clear()
     checkpoint = on_main(run.accelerator, newest_checkpoint, run.folder, True)
+    built = adopt_schedulers(run)
     if checkpoint is not None:
         run.progress = _read_progress(run, checkpoint)
-        _load_state(run, checkpoint)
+        with rebuilding(run, built):
+            _load_state(run, checkpoint)
         say(f"resuming from step {run.progress.step} of {run.total_steps}")
+    run.progress.built = built
     if run.compression:
         run.compression.step = run.progress.step
     run.restored = count_checkpointed(run)
     start_logs(run, run.progress.next_step)
-    run.clock = Clock(first_step=run.progress.step, step=run.progress.step)
+    now = time.perf_counter()
+    run.clock = Clock(
+        first_step=run.progress.step, step=run.progress.step, read_at=now, began=now - run.progress.seconds
+    )
 
 
 def count_checkpointed(run: Run) -> int:
@@ -235,7 +257,7 @@ def _load_state(run: Run, checkpoint: Path) -> None:
             # By way of the CPU, where a plain Adam's step counts must stay: on a GPU, each would be waited for.
             # Mapped, a sharded run's files are in a machine's memory once, and not once for each process.
             mapped = {"load_kwargs": {"mmap": True}} if shard_count() > 1 else {}
-            with splitting(accelerator._models, accelerator._optimizers):
+            with splitting(checkpointed_modules(run), accelerator._optimizers):
                 accelerator.load_state(str(checkpoint), map_location="cpu", **mapped)
             if (checkpoint / STATE).exists():
                 run.state.update(load(checkpoint / STATE, map_location=places))
@@ -260,24 +282,3 @@ def _lay_out_as_parameters(states: dict[Tensor, dict[str, Any]]) -> None:
         for name, value in state.items():
             if isinstance(value, Tensor) and value.shape == parameter.shape and value.stride() != parameter.stride():
                 state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
-def _settle_gradient_buckets(prepared: nn.Module) -> None:
-    """Make DDP choose its gradient buckets now, and the same way in every launch.
-
-    DDP regroups them after its first backward pass. The grouping sets the order in which three or more ranks' gradients
-    are added, so a resumed run's first step would round differently from the same step of an unbroken run. A pass
-    through a substitute `forward` settles it without data, and touches no buffer and no random stream.
-    """
-    ddp = find_ddp(prepared)
-    if ddp is None:
-        return
-    model = ddp.module
-    trained = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
-    forward = vars(model).get("forward")  # Accelerate puts its autocast wrapper here
-    vars(model)["forward"] = lambda zero: zero * torch.stack([parameter.sum() for parameter in trained]).sum()
-    ddp(0.0).backward()
-    del model.forward
-    if forward is not None:
-        vars(model)["forward"] = forward
-    model.zero_grad()

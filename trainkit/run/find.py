@@ -1,11 +1,9 @@
 """Which folder a job's output goes to, which run a command resumes, and the data that this run began with."""
 
 import glob
-import hashlib
 import io
 import os
 import re
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -19,11 +17,12 @@ from accelerate import Accelerator
 from trainkit.data.index import DataRequest, find_again, has_same_images
 from trainkit.data.loading import list_images, request_for
 from trainkit.errors import UserError, blame, rank, say
-from trainkit.launch.environment import shard_count
+from trainkit.launch.environment import in_notebook, script_name, shard_count
 from trainkit.launch.job import on_main
 from trainkit.launch.options import DataOptions, LaunchOptions, TrainOptions, defaults_of, training_options, was_typed
 from trainkit.old_runs import read_run_json, stored_index
 from trainkit.run.checkpoints import list_checkpoints
+from trainkit.run.forks import parent_run
 from trainkit.run.training_record import knowing
 from trainkit.store.files import digest, with_tuples
 
@@ -33,12 +32,18 @@ DATA_PATHS = ("data", "train_split", "eval_split", "label_table")  # options tha
 
 
 def output_folder(accelerator: Accelerator, options: LaunchOptions) -> Path:
-    """`--output-dir`, or a fresh folder under `--smoke`, or one named from the options that shape the result."""
+    """`--output-dir`, or one named from the options that shape the result. `--smoke` and notebooks get a fresh one."""
     if options.output_dir:
         return Path(options.output_dir).expanduser()
-    if options.smoke:
-        return on_main(accelerator, _fresh_folder, f"{script_name()}-smoke-{time.strftime('%Y%m%d-%H%M%S')}-")
+    if _starts_afresh(options):
+        name = f"{script_name()}-smoke" if options.smoke else script_name()
+        return on_main(accelerator, _fresh_folder, f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-")
     return own_run(options) or _default_folder(options)
+
+
+def _starts_afresh(options: LaunchOptions) -> bool:
+    """Nothing tells whether a notebook's cells are still those that began a run."""
+    return options.smoke or in_notebook() or script_name() == "notebook"
 
 
 def _default_folder(options: LaunchOptions) -> Path:
@@ -55,16 +60,6 @@ def command_digest(options: LaunchOptions) -> str:
     if chosen.get("data"):
         chosen["data"] = os.path.normpath(chosen["data"])  # photos, photos/ and ./photos are one run
     return digest(chosen)
-
-
-def script_name() -> str:
-    return Path(sys.argv[0]).stem
-
-
-def script_digest() -> str:
-    """Of its text. A notebook has none."""
-    script = Path(sys.argv[0])
-    return hashlib.sha256(script.read_bytes()).hexdigest()[:8] if script.is_file() else ""
 
 
 def as_word(path: str) -> str:
@@ -97,7 +92,7 @@ def same_name(one: str | None, other: str | None) -> bool:
 
 def _similar_runs(options: LaunchOptions, unknown: Collection[str]) -> Iterator[tuple[Path, list[str]]]:
     """This script's runs in default folders that differ in paths at most, each with the options that do differ."""
-    if options.smoke or options.output_dir:
+    if _starts_afresh(options) or options.output_dir:
         return
     ours = training_options(options)
     paths = {*DATA_PATHS, *first_inputs(options)}
@@ -121,7 +116,7 @@ def _similar_runs(options: LaunchOptions, unknown: Collection[str]) -> Iterator[
 
 def own_run(options: LaunchOptions, unknown: Collection[str] = ()) -> Path | None:
     """The run that this command has begun already, however it spells its paths. `unknown` options are not compared."""
-    if options.smoke and not options.output_dir:
+    if _starts_afresh(options) and not options.output_dir:
         return None
     folder = Path(options.output_dir).expanduser() if options.output_dir else _default_folder(options)
     if os.path.exists(folder / "run.json"):
@@ -130,9 +125,11 @@ def own_run(options: LaunchOptions, unknown: Collection[str] = ()) -> Path | Non
 
 
 def resumed_run(options: TrainOptions, unknown: Collection[str] = ()) -> Path | None:
-    """The folder of the run that this command resumes from a checkpoint, if it does."""
+    """The folder of the run whose checkpoint this command goes on from: its own, or a new fork's parent."""
     folder = own_run(options, unknown)
-    return folder if folder and list_checkpoints(folder) else None
+    if folder and list_checkpoints(folder):
+        return folder
+    return parent_run(options.fork) if options.fork else None
 
 
 def needs_first_weights(accelerator: Accelerator, options: TrainOptions) -> bool:
@@ -158,7 +155,7 @@ def data_request(options: DataOptions) -> DataRequest:
     request = replace(request_for(options), asked_for_workers=was_typed(options, "workers"))
     if not isinstance(options, TrainOptions) or rank() != 0:
         return request
-    if run := own_run(options):
+    if run := resumed_run(options) or own_run(options):
         return _resuming(request, run)
     return knowing(request, options.init_from) if options.init_from else request
 

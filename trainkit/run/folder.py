@@ -2,13 +2,13 @@
 
 import json
 import os
+import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from importlib.metadata import distributions, version
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +19,28 @@ from torch import nn
 from trainkit.data.index import Index, read_index, save_index
 from trainkit.data.sets import ImageData
 from trainkit.errors import UserError, blame, say
+from trainkit.launch.environment import command_with, script_name
 from trainkit.launch.job import end_job, on_main, real_precision
 from trainkit.launch.options import LaunchOptions, TrainOptions, defaults_of
 from trainkit.old_runs import has_identity, read_run_json
 from trainkit.run.accuracy import ANSWERS
 from trainkit.run.checkpoints import DRAFTS, drafting, list_checkpoints, step_of
-from trainkit.run.find import output_folder, script_digest, script_name
-from trainkit.run.loop import speed
-from trainkit.run.metrics import check_weights, headline, stream_rows
+from trainkit.run.code import Code, fingerprint_of, git_facts, keep_code, read_code
+from trainkit.run.find import output_folder
+from trainkit.run.forks import copy_from_parent, parent_checkpoint
+from trainkit.run.history import extended_history, parent_record
+from trainkit.run.metrics import headline, stream_rows
 from trainkit.run.micro_batches import keep_micro_batches, say_batch
-from trainkit.run.options import check_same_run, request_of
+from trainkit.run.options import check_fork, check_same_run, request_of
 from trainkit.run.outputs import claim_folder, release_folders
+from trainkit.run.replicas import check_weights
 from trainkit.run.sharding import gathered
 from trainkit.run.state import Run
+from trainkit.run.timing import steady_speed
 from trainkit.run.trackers import check_trackers
 from trainkit.run.training_record import record_of, write_record
 from trainkit.store.cache import is_writable
-from trainkit.store.files import FORMAT_VERSION, publish, read_json, replacing, set_aside, write_json
+from trainkit.store.files import FORMAT_VERSION, publish, read_json, set_aside, write_json
 from trainkit.store.pictures import plot_curves
 from trainkit.store.weights import class_name, config_of, model_fingerprint
 from trainkit.version import VERSION
@@ -75,16 +80,18 @@ def start_run(
     run = Run(accelerator, options, folder, model, total_steps, steps_per_epoch)
     run.record = record_of(data, flip)
     run.sources = dict(sources or {})
-    is_wanted = options.init_from and "init_from" not in run.sources and not list_checkpoints(folder)
+    is_wanted = options.init_from and "init_from" not in run.sources and not (options.fork or list_checkpoints(folder))
     if on_main(accelerator, bool, is_wanted):
         run.sources["init_from"] = model_fingerprint(model)
     index = None
     if isinstance(data, ImageData):
         index = data.index
         run.bad_images = data.train.bad | data.val.bad
-    keep_micro_batches(run)
+    is_new_fork = on_main(accelerator, bool, options.fork and not list_checkpoints(folder))
+    inherited = on_main(accelerator, parent_checkpoint, options.fork) if is_new_fork else None
+    keep_micro_batches(run, [inherited] if inherited else list_checkpoints(folder))
     with blame(f"--output-dir {folder}", OSError):
-        finished = on_main(accelerator, _open_folder, run, index, asked or {})
+        finished = on_main(accelerator, _open_folder, run, index, asked or {}, inherited)
     if finished:
         end_job(accelerator)
         release_folders()
@@ -98,47 +105,49 @@ def start_run(
     return run
 
 
-def _open_folder(run: Run, index: Index | None, asked: Mapping[str, Any]) -> bool:
-    """Claim the folder, check it against this launch and write run.json. True if there is nothing left to do."""
+def _open_folder(run: Run, index: Index | None, asked: Mapping[str, Any], inherited: Path | None) -> bool:
+    """Claim the folder, check it against this launch and write run.json. True if there is nothing left to do.
+
+    `inherited` is the checkpoint that a new fork begins with.
+    """
     folder = run.folder
     path = folder / "run.json"
-    claim_folder(folder, () if path.exists() else OUR_NAMES)
+    code = read_code()
     identity = run.record.data_identity
-    history = []
-    if path.exists():
-        stored = read_run_json(folder)
-        is_same = stored["data_fingerprint"] == run.record.data_fingerprint
-        if index and (is_same or has_identity(stored["data_identity"], identity)):
-            identity = stored["data_identity"]  # with whatever the script that began the run added to it
-        check_same_run(run, stored, same_data=stored["data_identity"] == identity)
-        if stored["script_copy"] not in (None, _script_copy()):
-            say(
-                f"warning: {sys.argv[0]} has changed since it trained this run; its text then is "
-                f"{folder / stored['script_copy']}. To train the new code from the start, use a new --output-dir"
-            )
-        shutil.rmtree(folder / DRAFTS, ignore_errors=True)
-        if _is_finished(run):
-            return True
-        if stored["total_steps"] != run.total_steps:
-            say(
-                f"note: the run's length changes from {stored['total_steps']} to {run.total_steps} steps. The schedule "
-                "is laid out again over the new length, so the learning rate may jump, and the result is not that of "
-                "a run with this length from the start"
-            )
-        if stored["precision"] != real_precision(run.accelerator):
-            say(f"note: this run was last launched in {stored['precision']}")
-        if list_checkpoints(folder):
-            run.sources.pop("init_from", None)  # it has not been read again
-            run.sources |= stored["sources"]
-        history = stored["history"]
+    parent = None
+    stored: dict[str, Any] = {}
+    if inherited:  # before the folder is made, so that a refusal leaves nothing
+        stored = read_run_json(inherited.parent.parent)
+        identity = _identity_in(stored, run, index)
+        check_fork(run, stored, same_data=stored["data_identity"] == identity)
+        parent = parent_record(run, stored, inherited)
 
-    if (copy := _script_copy()) and not (folder / copy).exists():
-        with replacing(folder / copy) as draft:
-            shutil.copyfile(sys.argv[0], draft)
+    claim_folder(folder, () if path.exists() else OUR_NAMES)
+    if path.exists():
+        own = read_run_json(folder)
+        identity = _identity_in(own, run, index)
+        check_same_run(run, own, same_data=own["data_identity"] == identity)
+        _compare_code(run, own, code)
+        shutil.rmtree(folder / DRAFTS, ignore_errors=True)
+        if _is_finished(run, code):
+            return True
+        stored = stored or own
+        parent = parent or own["parent"]
+
+    step = max(map(step_of, [inherited] if inherited else list_checkpoints(folder)), default=0)
+    if stored:
+        _say_changes(run, stored)
+    if step:
+        run.sources.pop("init_from", None)  # it has not been read again
+        run.sources |= stored["sources"]
+    keep_code(code, folder)
     description = {
         "format_version": FORMAT_VERSION,
         "script": script_name(),
-        "script_copy": copy,
+        "script_copy": code.script_copy,
+        "code": code.fingerprint,
+        "command": shlex.join(command_with(*run.options._words)),
+        "parent": parent,
         "options": asdict(run.options),
         "defaults": defaults_of(run.options),
         "request": request_of(run.options),
@@ -147,39 +156,52 @@ def _open_folder(run: Run, index: Index | None, asked: Mapping[str, Any]) -> boo
         "data_identity": identity,
         "data_fingerprint": run.record.data_fingerprint,
         "sources": run.sources,
-        "history": _extended_history(run, history),
+        "history": extended_history(run, stored, step, code.fingerprint, parent),
         "total_steps": run.total_steps,
         "precision": real_precision(run.accelerator),
         "versions": {"accelerate-vision": VERSION} | {name: version(name) for name in LIBRARIES},
-        "git_commit": _git_commit(Path(sys.argv[0]).resolve().parent),
-        "library_commit": _library_commit(),
+        **git_facts(),
     }
     write_json(path, description)
     if index and not ((kept := read_index(folder)) and np.array_equal(kept.names, index.names)):
         save_index(index, folder)
+    if inherited:
+        copy_from_parent(run, inherited)
+        say(f"forked from {inherited}")
     _rehearse_ending(run)
     return False
 
 
-def _script_copy() -> str | None:
-    """Where in a run folder the script's present text belongs."""
-    return f"code/{script_name()}-{script_digest()}.py" if script_digest() else None
+def _identity_in(stored: Mapping[str, Any], run: Run, index: Index | None) -> str:
+    """That of this launch's data. If it is a stored run's, it has whatever the script that began that run added."""
+    is_same = stored["data_fingerprint"] == run.record.data_fingerprint
+    if index and (is_same or has_identity(stored["data_identity"], run.record.data_identity)):
+        return stored["data_identity"]
+    return run.record.data_identity
 
 
-def _extended_history(run: Run, history: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """What a resume may change, and yet shapes the result. There is an entry for each step from which it differed."""
-    now = {
-        "total_steps": run.total_steps,
-        "data": run.record.data_fingerprint,
-        "code": script_digest(),
-        "precision": real_precision(run.accelerator),
-        "micro_batches": run.accelerator.num_processes * run.options.grad_accum,
-    }
-    step = max(map(step_of, list_checkpoints(run.folder)), default=0)
-    history = [entry for entry in history if entry["from_step"] < step]
-    if not history or history[-1] != history[-1] | now:
-        history.append({"from_step": step, **now})
-    return history
+def _compare_code(run: Run, stored: Mapping[str, Any], code: Code) -> None:
+    if not code.files:
+        say("note: a notebook's code cannot be compared with that which began this run, so it counts as other code")
+        return
+    script_alone = fingerprint_of(dict(list(code.files.items())[:1]))  # all that an earlier release kept
+    if stored["script_copy"] and stored["code"] not in (code.fingerprint, script_alone):
+        say(
+            f"warning: {sys.argv[0]} has changed since it trained this run, or a module that it imports has; its text "
+            f"then is {run.folder / stored['script_copy']}. To train the new code from the start, use a new "
+            "--output-dir"
+        )
+
+
+def _say_changes(run: Run, stored: Mapping[str, Any]) -> None:
+    if stored["total_steps"] != run.total_steps:
+        say(
+            f"note: the run's length changes from {stored['total_steps']} to {run.total_steps} steps. The schedule "
+            "is laid out again over the new length, so the learning rate may jump, and the result is not that of "
+            "a run with this length from the start"
+        )
+    if stored["precision"] != real_precision(run.accelerator):
+        say(f"note: this run was last launched in {stored['precision']}")
 
 
 def _plain_config(model: nn.Module) -> dict[str, Any]:
@@ -200,7 +222,7 @@ def _rehearse_ending(run: Run) -> None:
         shutil.rmtree(draft)
 
 
-def _is_finished(run: Run) -> bool:
+def _is_finished(run: Run, code: Code) -> bool:
     """Of a run that is to be extended, the models and results are copied aside before it counts as unfinished."""
     path = run.folder / "results.json"
     if not path.exists():
@@ -210,6 +232,8 @@ def _is_finished(run: Run) -> bool:
         say(f"note: {path} is another job's, and is kept in {set_aside(path)}")
         return False
     steps = results["steps"]
+    if run.total_steps <= steps and not code.files:
+        raise UserError(f"{run.folder} holds a finished run, perhaps of other cells: use a new --output-dir")
     if run.total_steps <= steps:
         say(f"{run.folder} is finished, after {steps} steps. A greater --epochs or --max-steps extends it")
         return True
@@ -226,22 +250,6 @@ def _is_finished(run: Run) -> bool:
     path.unlink()
     say(f"extending a finished run; its model and results are kept in {target}")
     return False
-
-
-def _git_commit(here: Path) -> str | None:
-    if shutil.which("git") is None:
-        return None
-    answer = subprocess.run(["git", "-C", here, "rev-parse", "HEAD"], capture_output=True, text=True)
-    return answer.stdout.strip() or None
-
-
-def _library_commit() -> str | None:
-    """That of accelerate-vision itself, in a checkout or installed from a git URL. A copied script has its own."""
-    root = Path(__file__).resolve().parents[2]
-    if (root / ".git").exists():
-        return _git_commit(root)
-    origins = (each.read_text("direct_url.json") for each in distributions(name="accelerate-vision", path=[str(root)]))
-    return json.loads(next(origins, None) or "{}").get("vcs_info", {}).get("commit_id")
 
 
 def keep_best(run: Run, metric: str, *, higher_is_better: bool) -> None:
@@ -287,7 +295,7 @@ def finish_run(run: Run, **figures: Any) -> None:
         rows = (row for _, row in stream_rows(run.folder))
         plot_curves(rows, run.folder / "pictures" / "curves.png")
         shutil.rmtree(run.folder / DRAFTS, ignore_errors=True)
-    results = {**run.progress.scores, **speed(run), **figures, "steps": run.total_steps}
+    results = {**run.progress.scores, **steady_speed(run), **figures, "steps": run.total_steps}
     results["micro_batches"] = run.accelerator.num_processes * run.options.grad_accum
     if run.progress.gathers:
         results["gathered_batch"] = run.options.batch_size // run.options.grad_accum
@@ -306,7 +314,7 @@ def finish_job(
     if accelerator.is_main_process:
         settings = {"script": script_name(), "precision": real_precision(accelerator), **asdict(options)}
         del settings["output_dir"]
-        settings["fingerprints"] = {"code": script_digest(), **fingerprints}
+        settings["fingerprints"] = {"code": read_code().fingerprint, **fingerprints}
         whole = {**results, "num_processes": accelerator.num_processes}
         if ANSWERS in whole:
             write_json(folder / "answers.json", whole.pop(ANSWERS))

@@ -20,19 +20,21 @@ from trainkit.data.batches import Examples, InOrder, Share, Shares, loader_setti
 from trainkit.data.sets import Collate, as_examples
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.devices import seed_generators, to_device
-from trainkit.launch.environment import LAUNCHER, shard_count
+from trainkit.launch.environment import LAUNCHER, command_with, script_name, shard_count
 from trainkit.launch.job import end_job
 from trainkit.run.checkpoints import check_nothing_else_is_sharded, count_checkpointed, save_checkpoint
-from trainkit.run.metrics import collect, headline, write_row
+from trainkit.run.metrics import headline, write_row
 from trainkit.run.micro_batches import EVALUATION, MicroBatches, batch_norms, has_sync_batch_norm, micro_batch_numbers
 from trainkit.run.outputs import release_folders
+from trainkit.run.replicas import check_gradients_were_averaged, check_weights
+from trainkit.run.schedules import check_schedulers, schedulers_of, steps_taken
 from trainkit.run.sharding import share_buffers
 from trainkit.run.state import Place, Run
+from trainkit.run.timing import WARM_UP_STEPS, close_interval, profiled_steps, read_clock, start_profiler
 from trainkit.seeds import derive_seed
 from trainkit.store.weights import config_of, save_model
 
 POLL_SECONDS = 2.0  # `accelerate launch` kills a single process 5 s after passing on a signal, and several after 30 s
-WARM_UP_STEPS = 3  # left out of the speed: they allocate, tune and compile
 
 
 def steps(run: Run) -> Iterator[int]:
@@ -56,7 +58,13 @@ def steps(run: Run) -> Iterator[int]:
             run.progress.step = step
             run.progress.grad_accum = run.options.grad_accum
             run.progress.step_closed = False
+            if step in profiled_steps(run)[:1]:
+                start_profiler(run)
+            taken = list(map(steps_taken, schedulers_of(run)))
+            if step == run.clock.first_step and step in taken:  # trained already, and a scheduler must not step again
+                accelerator.sync_gradients = False
             yield step
+            check_schedulers(run, taken)
             if not run.progress.step_closed:
                 raise UserError(
                     "a step did not reach tk.end_step(run), so it was not logged or saved: call that in each"
@@ -87,7 +95,9 @@ def train_batches(
     loader = iter(DataLoader(shares, batch_size=None, sampler=sampler, **settings))
     norms = batch_norms(run)
     for step in steps(run):
+        began = time.perf_counter()
         share = next(loader) if step > trained else Share([], {})
+        run.clock.interval.waiting += time.perf_counter() - began
         if share.error:
             _save_before_step(run)
             raise UserError(share.error)
@@ -108,7 +118,9 @@ def evaluation_due(run: Run) -> bool:
     step = run.progress.step
     due = step % (run.options.eval_every or run.steps_per_epoch) == 0 or step == run.total_steps
     if due:
-        _read_clock(run)
+        read_clock(run)
+        run.clock.next_poll = step  # so that `end_step` reads it again
+        check_weights(run)
         share_buffers([run.model, run.model_to_save, *run.accelerator._custom_objects])
         seed_generators(derive_seed(run.options.seed, EVALUATION), run.accelerator.device)
     return due
@@ -127,13 +139,20 @@ def end_step(run: Run, **values: float) -> None:
     saving = step % options.save_every == 0 or last
     stopping = options.stop_after is not None and step - clock.first_step >= options.stop_after
     run.progress.step_closed = True
-    if not (logging or saving or stopping or step >= clock.next_poll):
+    check_gradients_were_averaged(run)
+    is_early = step - clock.first_step <= WARM_UP_STEPS
+    is_profiled = step in profiled_steps(run)[-1:]
+    if not (is_profiled or logging or saving or stopping or step >= clock.next_poll):
         return
 
-    _read_clock(run)
+    read_clock(run)
+    if is_profiled:
+        clock.profiler.close()
+    if is_early and run.accelerator.num_processes > 1:
+        check_weights(run)
     stop_signal, overdue, poll_in = _poll(run)
     clock.next_poll = step + poll_in
-    row = write_row(run, {**values, **speed(run)}) if logging else None
+    row = write_row(run, {**values, **close_interval(run)}) if logging else None
     # The share of bad images is judged by those read so far, once they are enough to tell.
     read = min(run.examples, max(1000, (step - clock.first_step) * options.batch_size))
     failure = None if last else too_many(run.faults, read, options.max_bad_share)
@@ -142,7 +161,8 @@ def end_step(run: Run, **values: float) -> None:
     if failure:
         raise UserError(f"{failure}. The run is saved, and then resumes")
     if row:  # only now: Ctrl-C may have ended the program that reads our output
-        say(f"step {step}/{run.total_steps}  {headline(row)}")
+        shown = {name: value for name, value in row.items() if name not in ("eval_seconds", "save_seconds")}
+        say(f"step {step}/{run.total_steps}  {headline(shown)}")
     if (stopping or stop_signal) and not last:
         _stop(run, stop_signal)
     clock.read_at = time.perf_counter()
@@ -183,40 +203,15 @@ def stoppable(run: Run, batches: Iterable[Element]) -> Iterator[Element]:
     seed_generators(derive_seed(run.options.seed, EVALUATION), accelerator.device)
 
 
-def speed(run: Run) -> dict[str, float]:
-    """Training examples per second in the steady state, and what compression sends."""
-    figures: dict[str, float] = {}
-    if run.progress.seconds_per_step:
-        figures[f"{run.unit}_per_second"] = run.options.batch_size / run.progress.seconds_per_step
-    if run.compression and run.compression.bytes_per_step:
-        figures["bytes_sent_per_step"] = run.compression.bytes_per_step
-    return figures
-
-
-def _read_clock(run: Run) -> None:
-    collect(run)  # waits for the device
-    clock = run.clock
-    now = time.perf_counter()
-    taken = run.progress.step - clock.step
-    seconds = now - clock.read_at
-    if taken and clock.step - clock.first_step >= WARM_UP_STEPS:
-        clock.timed_steps += taken
-        clock.timed_seconds += seconds
-        run.progress.seconds_per_step = clock.timed_seconds / clock.timed_steps
-    elif taken:
-        run.progress.seconds_per_step = seconds / taken
-    clock.step = run.progress.step
-    clock.read_at = now
-
-
 def _poll(run: Run) -> tuple[int, bool, int]:
     """Agree on the signal to stop for (0 for none), whether a save is overdue, and the steps until the next poll."""
     if LAUNCHER and os.getppid() != LAUNCHER.pid:
         run.stop_signal = run.stop_signal or signal.SIGHUP
     overdue = time.monotonic() - run.clock.saved_at > 60 * run.options.save_minutes
-    mine = [run.stop_signal, overdue, run.progress.seconds_per_step, len(run.new_faults)]
+    mine = [run.stop_signal, overdue, run.progress.seconds_per_step, len(run.new_faults), run.clock.interval.waiting]
     everyones = run.accelerator.gather(torch.tensor([mine], dtype=torch.float32, device=run.accelerator.device))
-    stop_signal, overdue, seconds, any_faults = everyones.amax(0).tolist()
+    stop_signal, overdue, seconds, any_faults, waiting = everyones.amax(0).tolist()
+    run.clock.interval.waiting = waiting  # all wait for the slowest
     if any_faults:
         run.faults |= dict(gather_object(list(run.new_faults.items())))
         run.new_faults = {}
@@ -227,8 +222,8 @@ def _poll(run: Run) -> tuple[int, bool, int]:
 
 
 def _stop(run: Run, stop_signal: int) -> NoReturn:
-    words = [*(LAUNCHER.words if LAUNCHER else sys.orig_argv[:1]), sys.argv[0], "--output-dir", str(run.folder)]
-    command = shlex.join([*words, "--cpu"] if run.options.cpu else words)
+    words = ["--output-dir", str(run.folder), *(["--cpu"] if run.options.cpu else [])]
+    command = f"main({words})" if script_name() == "notebook" else shlex.join(command_with(*words))
     say(f"saved and stopped at step {run.progress.step} of {run.total_steps}. To resume, run:\n  {command}")
     release_folders()
     end_job(run.accelerator)

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 import torch
 from accelerate.utils import DynamoBackend
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torchvision.utils import make_grid
 
 from trainkit.errors import UserError, blame, say
@@ -29,34 +28,23 @@ def record(run: Run, **means: Tensor) -> None:
     for name, mean in means.items():
         mean = unsharded(mean)  # such as the norm of sharded gradients
         # A CUDA graph writes its next outputs over these.
-        run.recorded.setdefault(name, []).append(mean.detach().clone() if compiled else mean.detach())
+        kept = mean.detach().clone() if compiled else mean.detach()
+        run.recorded.setdefault(name, {}).setdefault(run.progress.step, []).append(kept)
 
 
 def collect(run: Run) -> None:
     """Add what all processes have recorded to the totals, and stop if any of it is not finite. Waits for the device."""
     if not run.recorded:
         return
-    sums = torch.stack([torch.stack(means).float().sum() for means in run.recorded.values()])
-    totals = run.accelerator.reduce(sums, "mean").tolist()
-    for (name, means), total in zip(run.recorded.items(), totals, strict=True):
-        if not math.isfinite(total):
+    values = [[mean for step in steps.values() for mean in step] for steps in run.recorded.values()]
+    means = run.accelerator.reduce(torch.stack([torch.stack(each).float().mean() for each in values]), "mean").tolist()
+    for (name, steps), mean in zip(run.recorded.items(), means, strict=True):
+        if not math.isfinite(mean):
             stop_diverged(run, f"the {name}")
-        before, count = run.progress.totals.get(name, (0.0, 0))
-        run.progress.totals[name] = [before + total, count + len(means)]
+        # By steps, as a resumed run may have another number of micro-batches in each.
+        total, count = run.progress.totals.get(name, (0.0, 0))
+        run.progress.totals[name] = [total + mean * len(steps), count + len(steps)]
     run.recorded.clear()
-
-
-def check_weights(run: Run) -> None:
-    """Stop if a weight is not finite. Waits for all processes.
-
-    The loss is computed before the update, so it can be finite on the very step that ruins the weights.
-    """
-    parts = [value.to_local() if isinstance(value, DTensor) else value for value in run.model.parameters()]
-    finite = [value.isfinite().all() for value in parts]
-    finite += [(value < math.inf).all() for value in run.model.buffers()]  # an attention mask may hold -inf
-    faults = torch.stack(finite).logical_not().sum().float()
-    if run.accelerator.reduce(faults, "sum") > 0:
-        stop_diverged(run, "a weight")
 
 
 def stop_diverged(run: Run, what: str) -> NoReturn:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -20,7 +21,6 @@ from trainkit.launch.devices import generator_states, seed_generators, to_device
 from trainkit.launch.job import compile_mode, on_main
 from trainkit.launch.options import Layer, layer_of
 from trainkit.old_runs import complete_progress
-from trainkit.run.checkpoints import list_checkpoints
 from trainkit.run.state import Place, Run
 from trainkit.seeds import derive_seed, generator
 from trainkit.store.files import read_json
@@ -83,21 +83,21 @@ class MicroBatches(list[Element], Generic[Element]):
                 layer.track_running_stats = True
 
 
-def _last_launch(run: Run) -> dict[str, Any] | None:
+def _last_launch(run: Run, checkpoints: list[Path]) -> dict[str, Any] | None:
     """Its `processes`, with the fields of Progress. None for a new run, or one that has nothing left to train."""
-    for checkpoint in list_checkpoints(run.folder):
+    for checkpoint in checkpoints:
         with suppress(UserError, KeyError):  # `resume` reports a damaged one
-            stored = complete_progress(read_json(checkpoint / "progress.json"), run.folder)
+            stored = complete_progress(read_json(checkpoint / "progress.json"), checkpoint.parent.parent)
             last = stored["progress"] | {"processes": sum(name.startswith("random_") for name in stored["files"])}
             return last if last["step"] < run.total_steps else None
     return None
 
 
-def keep_micro_batches(run: Run) -> None:
+def keep_micro_batches(run: Run, checkpoints: list[Path]) -> None:
     """On a resume, choose `--grad-accum`, unless it was given, to keep training as it was. Waits for all processes."""
     accelerator = run.accelerator
     options = run.options
-    last = on_main(accelerator, _last_launch, run)
+    last = on_main(accelerator, _last_launch, run, checkpoints)
     if last is None:
         return
     gathers = last.get("gathers") or has_sync_batch_norm(run)

@@ -14,15 +14,17 @@ from accelerate import Accelerator
 from trainkit.data.loading import holds_a_set
 from trainkit.data.named import NAMES
 from trainkit.errors import UserError, exit_on_error
-from trainkit.launch.environment import adopt_mpi_ranks
+from trainkit.launch.environment import adopt_mpi_ranks, script_arguments, script_name
 from trainkit.launch.job import on_main
 from trainkit.launch.options import (
+    DataOptions,
     LaunchOptions,
     Layer,
     Options,
     TrainOptions,
     defaults_of,
     flag,
+    has_flag,
     layer_of,
     merge_options,
     training_options,
@@ -32,11 +34,22 @@ from trainkit.launch.parsing import typed_flags
 from trainkit.launch.presets import as_options, find_preset, read_yaml
 from trainkit.old_runs import ADJUSTED, read_run_json
 from trainkit.run.checkpoints import list_checkpoints
-from trainkit.run.find import DATA_PATHS, first_inputs, moved_run, own_run, same_name, same_place, script_name
+from trainkit.run.code import read_code
+from trainkit.run.find import DATA_PATHS, first_inputs, moved_run, own_run, same_name, same_place
+from trainkit.run.forks import parent_run
 from trainkit.run.state import Run
+from trainkit.store.files import read_json
 from trainkit.store.weights import is_hub_name
 
-THIS_LAUNCH = ("output_dir", "stop_after", "cpu", "grad_accum")  # options that a run stores, and does not pass on
+THIS_LAUNCH = (
+    "output_dir",
+    "stop_after",
+    "cpu",
+    "grad_accum",
+    "profile",
+)  # options that a run stores, and does not pass on
+# What a fork keeps. Its place in the data rests on these, or they act only when a run begins.
+FIXED = {"batch_size", "init_from", "recipe", *DataOptions.__dataclass_fields__} - {*LaunchOptions.__dataclass_fields__}
 Values = Mapping[str, Any]
 
 
@@ -50,9 +63,9 @@ def parse_options(
     configs: str | None = None,
     recommended: Values | None = None,
 ) -> Options:
-    """Read the command line. Of these, the last that sets an option wins:
+    """Read `argv`, by default the command line. Of these, the last that sets an option wins:
 
-    defaults < `preset`, the recipe or a named --config < `smoke` < the run in --output-dir < a --config file < flags
+    defaults < `preset`, the recipe or a named --config < `smoke` < a stored run < a YAML --config < flags
 
     `recipes` are chosen by the option `recipe`, and one's entry `under_smoke` amends `smoke`. `configs` is the folder
     in configs/ with the names that the option `config` takes. Given alone, a --dataset-dir with a dataset is the data.
@@ -62,11 +75,20 @@ def parse_options(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not be printable
     adopt_mpi_ranks()
+    read_code()  # now, as the files may be edited while the data loads
+    argv = script_arguments() if argv is None else list(map(str, argv))
     typed = typed_flags(kind, argv)
-    named, file = _read_config(kind, typed.get("config"), configs)
+    config = typed.get("config") if has_flag(kind, "config") else typed.pop("config", None)
+    repeated = _job_to_repeat(kind, config)
+    named: dict[str, Any] = {}
+    file: dict[str, Any] = {}
+    if repeated:
+        typed.pop("config", None)
+    elif config and (configs or not has_flag(kind, "config")):
+        named, file = _read_config(kind, config, configs)
     chosen = named | file | typed
 
-    if recommended and not (chosen.get("output_dir") or chosen.get("smoke")):
+    if recommended and not (chosen.get("output_dir") or chosen.get("smoke") or chosen.get("fork") or repeated):
         plain = parse_options(kind, smoke, preset, argv, recipes=recipes, configs=configs)
         unknown = {name for typed_name in chosen for name in ADJUSTED.get(typed_name, "").split()} - chosen.keys()
         run = own_run(plain, unknown)
@@ -77,14 +99,20 @@ def parse_options(
     recipe = dict(recipes[wanted["recipe"]]) if recipes else {}
     smoke = {**smoke, **recipe.pop("under_smoke", {})}
     stored = _run_to_resume(kind, chosen)
+    source = repeated or stored or (_same_script(parent_run(chosen["fork"])) if chosen.get("fork") else None)
     layers = {
         Layer.PRESET: {**(preset or {}), **recipe, **(recommended or {}), **named},
         Layer.SMOKE: smoke if chosen.get("smoke") else {},
-        **(_stored_layers(kind, stored) if stored else {}),
+        **(_stored_layers(kind, source) if source else {}),
         Layer.FILE: file,
         Layer.TYPED: typed,
     }
+    if repeated and not stored:
+        layers[Layer.RUN] = {**layers[Layer.RUN], **_same_micro_batches(kind, repeated)}
     options = merge_options(kind(), layers)
+    options._words = tuple(argv)
+    if source and isinstance(getattr(options, "config", None), dict):  # which the script resolves from its own files
+        vars(options)["config"] = (source["options"] | source["asked"])["config"]
 
     folder = (file | typed).get("dataset_dir")
     if folder and not was_typed(options, "data") and holds_a_set(Path(folder).expanduser()):
@@ -92,14 +120,45 @@ def parse_options(
     if stored:  # before the script acts on a contradiction. Paths are judged later, by what they hold
         names = {*training_options(options), "smoke", *(["config"] if named else [])} & (file | typed).keys()
         _refuse(chosen["output_dir"], _changes(options, stored, names - {*DATA_PATHS, *first_inputs(options)}))
+    elif source:  # whose values would win over another recipe's
+        _refuse_fixed(_changes(options, source, {"recipe", *(["config"] if named else [])} & typed.keys()))
     return options
 
 
-def _read_config(kind: type[Options], name: str | None, family: str | None) -> tuple[dict, dict]:
+def _job_to_repeat(kind: type[Options], config: str | None) -> dict[str, Any] | None:
+    """What a run.json or a results.json records, in the form of the first. None for any other --config."""
+    path = Path(config or "").expanduser()
+    if config and (path / "run.json").is_file():
+        path /= "run.json"
+    stored = read_json(path) if path.suffix == ".json" and path.is_file() else {}
+    if "data_identity" in stored:
+        stored = _same_script(path.parent, path.name)
+        checkpoints = list_checkpoints(path.parent)
+        stored["gathers"] = checkpoints and read_json(checkpoints[0] / "progress.json")["progress"].get("gathers")
+        if stored["parent"]:
+            stored["request"]["values"]["fork"] = stored["parent"]["checkpoint"]
+        return stored
+    if "script" not in stored.get("settings", ()):
+        return None
+    values = stored["settings"]
+    _check_script(path, values["script"])
+    typed = [name for name, default in defaults_of(kind).items() if values.get(name, default) != default]
+    request = {"directory": os.getcwd(), "values": values, "typed": typed}
+    return {"options": values, "asked": {}, "history": [{}], "request": request}
+
+
+def _same_micro_batches(kind: type[Options], stored: Values) -> dict[str, int]:
+    """The --grad-accum under which these processes train as a stored run's did."""
+    count = stored["history"][-1].get("micro_batches")
+    processes = int(os.environ.get("WORLD_SIZE", "1"))
+    if not count or count % processes or stored.get("gathers"):
+        return {"grad_accum": stored["options"]["grad_accum"]} if issubclass(kind, TrainOptions) else {}
+    return {"grad_accum": count // processes}
+
+
+def _read_config(kind: type[Options], name: str, family: str | None) -> tuple[dict, dict]:
     """The options of a named preset, and those of a file. One of the two is empty."""
-    if not (name and family):
-        return {}, {}
-    path = find_preset(name, family)
+    path = find_preset(name, family) if family else Path(name).expanduser()
     values = read_yaml(path)
     values.pop("name", None)  # the originals' files have one
     values = as_options(kind, values, path)
@@ -112,10 +171,18 @@ def _run_to_resume(kind: type[Options], chosen: Values) -> dict[str, Any] | None
     trains = issubclass(kind, TrainOptions) and not (chosen.get("eval_only") or chosen.get("predict"))
     if not (trains and chosen.get("output_dir") and os.path.exists(folder / "run.json")):
         return None
-    stored = read_run_json(folder)
-    if stored["script"] != script_name():
-        raise UserError(f"{folder} is a run of {stored['script']}, not {script_name()}: choose another --output-dir")
+    return _same_script(folder)
+
+
+def _same_script(folder: Path, name: str = "run.json") -> dict[str, Any]:
+    stored = read_run_json(folder, name)
+    _check_script(folder, stored["script"])
     return stored
+
+
+def _check_script(path: Path, script: str) -> None:
+    if script != script_name():
+        raise UserError(f"{path} is a run of {script}, not {script_name()}: use that script, or choose another folder")
 
 
 def request_of(options: LaunchOptions) -> dict[str, Any]:
@@ -190,8 +257,18 @@ def _is_same_start(run: Path, before: str | None, now: str | None) -> bool:
     return not (now and is_hub_name(before, 2)) or same_name(before, now)  # a model on the hub has not gone
 
 
-def _changes(options: LaunchOptions, stored: Values, names: Collection[str]) -> list[str]:
-    """In words, those of `names` that are neither as the run was given them nor as its script adjusted them."""
+def check_fork(run: Run, parent: Values, same_data: bool) -> None:
+    """Refuse a change under which a fork cannot go on from its parent's place."""
+    names = {*FIXED, *first_inputs(run.options)} & training_options(run.options).keys() - {"fork"}
+    if same_data:
+        names -= {"data"}
+    _refuse_fixed(_changes(run.options, parent, names))
+    if not same_data or any(parent["sources"].get(name, value) != value for name, value in run.sources.items()):
+        _refuse_fixed([f"the contents of --data {run.options.data}, or of another input, have changed"])
+
+
+def changed_options(options: LaunchOptions, stored: Values, names: Collection[str]) -> dict[str, tuple[Any, Any]]:
+    """Those of `names` that are neither as the run was given them nor as its script adjusted them: then, and now."""
     old = defaults_of(options) | stored["options"]
     given = stored_values(type(options), stored)
     pairs: dict[str, tuple[Any, Any]] = {}
@@ -200,10 +277,25 @@ def _changes(options: LaunchOptions, stored: Values, names: Collection[str]) -> 
         if isinstance(value, dict):  # a config, whose keys are named one by one
             pairs |= {key: (old[name].get(key), value.get(key)) for key in old[name] | value}
         elif value != given.get(name, old[name]):
-            pairs[flag(name)] = old[name], value
-    return [f"{name} was {was!s:.200}, is now {now!s:.200}" for name, (was, now) in pairs.items() if was != now]
+            pairs[name] = old[name], value
+    return {name: (was, now) for name, (was, now) in pairs.items() if was != now}
+
+
+def _changes(options: LaunchOptions, stored: Values, names: Collection[str]) -> list[str]:
+    pairs = changed_options(options, stored, names).items()
+    return [
+        f"{flag(name) if name in names else name} was {was!s:.200}, is now {now!s:.200}" for name, (was, now) in pairs
+    ]
 
 
 def _refuse(run: str | Path, changes: list[str]) -> None:
     if changes:
         raise UserError(f"{run} holds another experiment ({'; '.join(changes)}): undo that, or use a new --output-dir")
+
+
+def _refuse_fixed(changes: list[str]) -> None:
+    if changes:
+        raise UserError(
+            f"a fork or a repeat cannot make this change ({'; '.join(changes)}): undo it, or start a new run, "
+            "which --init-from can give the other's weights"
+        )

@@ -12,6 +12,7 @@ from trainkit.data.columns import READING_FLAGS
 from trainkit.data.index import DataRequest
 from trainkit.data.loading import request_for
 from trainkit.errors import UserError, blame, say
+from trainkit.launch.environment import script_name
 from trainkit.launch.job import on_main
 from trainkit.launch.options import (
     DataOptions,
@@ -23,7 +24,7 @@ from trainkit.launch.options import (
     with_preset,
 )
 from trainkit.old_runs import output_owners, read_run_json
-from trainkit.run.find import RUNS, as_word, command_digest, output_folder, same_place, script_name
+from trainkit.run.find import RUNS, as_word, command_digest, output_folder, same_place
 from trainkit.run.options import stored_values
 from trainkit.run.training_record import knowing, read_record, run_of
 from trainkit.store.files import digest, read_json, remove_drafts, set_aside, write_json

@@ -1,16 +1,18 @@
 """Shard a model with FSDP2, and give checkpoints and saved models the form that they have without it."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, init_empty_weights
-from accelerate.utils import DynamoBackend
+from accelerate.utils import DynamoBackend, broadcast_object_list
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
@@ -36,6 +38,7 @@ def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module
 
     Call it once the weights are initialised, and before the optimiser is built. A device holds one of `blocks` whole
     at a time. `methods` are those of the model or its blocks, beside `forward`, that read their weights.
+    A `copy.deepcopy` of the model, such as an average of its weights, is sharded as it is.
     """
     shards = shard_count()
     if shards == 1:
@@ -48,6 +51,53 @@ def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module
     shape = {"replicate": replicas, "shard": shards} if replicas > 1 else {"shard": shards}
     mesh = init_device_mesh(accelerator.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
 
+    _tie_as_main(model)
+    blocks = [block for block in blocks if not _shares_weights(block, model)]
+    without_weights = {id(each): nn.Parameter(each.to("meta"), each.requires_grad) for each in model.parameters()}
+    skeleton = deepcopy((model, blocks), without_weights)
+    _shard_parts(accelerator, model, blocks, methods, mesh)
+
+    @torch.no_grad()
+    def sharded_copy(_: dict) -> nn.Module:
+        twin, its_blocks = deepcopy(skeleton)
+        _shard_parts(accelerator, twin, its_blocks, methods, mesh)
+        accelerator._models.remove(twin)  # a checkpoint holds it if the script asks, as without sharding
+        for ours, theirs in zip(twin.state_dict().values(), model.state_dict().values(), strict=True):
+            ours.copy_(theirs)
+        return twin.train(model.training)
+
+    vars(model)["__deepcopy__"] = sharded_copy  # FSDP's own raises an error
+
+    held = sum(each.to_local().numel() for each in model.parameters() if isinstance(each, DTensor))
+    whole = sum(each.numel() for each in model.parameters())
+    say(
+        f"sharding: FSDP2, {len(blocks)} blocks over {shards} processes{f' x {replicas} replicas' * (replicas > 1)}; "
+        f"each holds {ADAM_BYTES * held / 2**20:,.1f} of {ADAM_BYTES * whole / 2**20:,.1f} MiB of weights, gradients "
+        "and optimiser state"
+    )
+
+
+def _tie_as_main(model: nn.Module) -> None:
+    """Without weights, as `building` leaves it in the other processes, a model has lost its ties."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    first_names = {parameter: name for name, parameter in reversed(named)}
+    ties = {name: first_names[parameter] for name, parameter in named if first_names[parameter] != name}
+    for name, first in broadcast_object_list([ties])[0].items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
+
+
+def _shares_weights(block: nn.Module, model: nn.Module) -> bool:
+    """FSDP would untie them, so such a block is left to the root."""
+    inside, everywhere = (
+        Counter(each for _, each in part.named_parameters(remove_duplicate=False)) for part in (block, model)
+    )
+    return any(everywhere[parameter] > count for parameter, count in inside.items())
+
+
+def _shard_parts(
+    accelerator: Accelerator, model: nn.Module, blocks: list[nn.Module], methods: Sequence[str], mesh: DeviceMesh
+) -> None:
     # Autocast alone would keep a bf16 copy of every whole block for backward. The rest may need fp32, as VAR's does.
     dtype = torch.bfloat16 if accelerator.mixed_precision == "bf16" else None
     policies = {block: MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False) for block in blocks}
@@ -61,14 +111,6 @@ def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module
                 register_fsdp_forward_method(part, name)
     share_buffers([model])
     accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)  # autocast, and no DDP
-
-    held = sum(each.to_local().numel() for each in model.parameters() if isinstance(each, DTensor))
-    whole = sum(each.numel() for each in model.parameters())
-    say(
-        f"sharding: FSDP2, {len(policies)} blocks over {shards} processes{f' x {replicas} replicas' * (replicas > 1)}; "
-        f"each holds {ADAM_BYTES * held / 2**20:,.1f} of {ADAM_BYTES * whole / 2**20:,.1f} MiB of weights, gradients "
-        "and optimiser state"
-    )
 
 
 def _without_view(output: Tensor) -> Tensor:
@@ -137,12 +179,9 @@ def splitting(models: Iterable[nn.Module], optimizers: Iterable[Any]) -> Iterato
         stored.update({name: placeholders[each] for name, each in model.named_parameters(remove_duplicate=False)})
 
     def split_weights(model: nn.Module, stored: dict[str, Any], *_: Any) -> None:
-        named = dict(model.named_parameters(remove_duplicate=False))
-        # Tied weights are stored under one of their names.
-        wholes = {parameter: stored[name] for name, parameter in named.items() if name in stored}
-        for name, parameter in named.items():
-            if isinstance(parameter, DTensor) and parameter in wholes:
-                stored[name] = _own_part(wholes[parameter], parameter)
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if isinstance(parameter, DTensor) and name in stored:  # tied weights may have only one of their names
+                stored[name] = _own_part(stored[name], parameter)
 
     def split_state(optimizer: Any, stored: dict[str, Any]) -> None:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]

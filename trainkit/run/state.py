@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,17 +23,30 @@ class Progress:
 
     step: int = 0  # optimiser steps taken
     step_closed: bool = True  # false until that step's evaluation and log line are done
-    totals: dict[str, list[float]] = field(default_factory=dict)  # [sum, count] of each metric since the last log line
+    totals: dict[str, list[float]] = field(default_factory=dict)  # [sum, steps] of each metric since the last log line
     scores: dict[str, Any] = field(default_factory=dict)  # the latest evaluation
     scored_step: int = 0
     seconds_per_step: float = 0.0  # in the steady state
     grad_accum: int = 0  # of the launch that trained the last step
     micro_batches_matter: bool = False  # whether batch norm or random numbers have acted in one
     gathers: bool = False  # whether the loss or a layer sees the examples of all processes together
+    seconds: float = 0.0  # that all its launches have taken, from their first steps on
+    built: dict[str, str] = field(default_factory=dict)  # see schedules.py
 
     @property
     def next_step(self) -> int:
         return self.step + 1 if self.step_closed else self.step
+
+
+@dataclass
+class Interval:
+    """The steps since the last log line, and where its seconds went."""
+
+    steps: int = 0
+    training: float = 0.0
+    waiting: float = 0.0  # for data, as a part of training
+    evaluating: float = 0.0
+    saving: float = 0.0
 
 
 @dataclass
@@ -46,6 +60,9 @@ class Clock:
     timed_seconds: float = 0.0
     saved_at: float = field(default_factory=time.monotonic)
     next_poll: int = 0  # the step at which the processes next ask each other whether to save or stop
+    began: float = field(default_factory=time.perf_counter)  # as if the run had never stopped
+    interval: Interval = field(default_factory=Interval)
+    profiler: ExitStack = field(default_factory=ExitStack)
 
 
 @dataclass
@@ -70,7 +87,7 @@ class Run:
     unit: str = "images"  # what a batch is made of
     progress: Progress = field(default_factory=Progress)
     clock: Clock = field(default_factory=Clock)
-    recorded: dict[str, list[Tensor]] = field(default_factory=dict)  # on the device, not yet in progress.totals
+    recorded: dict[str, dict[int, list[Tensor]]] = field(default_factory=dict)  # by step; not yet in progress.totals
     row: dict[str, Any] = field(default_factory=dict)  # this step's line of metrics.jsonl
     compression: Compression | None = None
     stop_signal: int = 0
@@ -85,3 +102,4 @@ class Run:
     bad_images: Tally = field(default_factory=Tally)  # of all its launches
     tracked_until: int = 0  # the last step that an earlier launch sent to the trackers
     place: Place | None = None
+    replicated: dict[Any, list[str]] = field(default_factory=dict)  # each DDP wrapper, and the parameters it averages

@@ -57,7 +57,7 @@ def _thinned(rows: Iterable[dict[str, Any]]) -> dict[str, list[tuple[int, float]
 def plot_curves(rows: Iterable[dict[str, Any]], path: Path) -> None:
     """One panel for each metric, shared with its evaluation twin. Names with a slash are left to the trackers."""
     curves = _thinned(rows)
-    names = list(curves)
+    names = [name for name in curves if not name.endswith("_seconds")]
     panels: dict[str, list[str]] = {}
     for name in names:
         twins = (name.removeprefix("val_"), name.removeprefix("v"), name.replace("/test", "/train"))

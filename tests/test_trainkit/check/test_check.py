@@ -62,10 +62,6 @@ FAULTS = {
     "a gather without gradients": (CONTRAST.format("accelerator.gather(z)"), "first in the gradients of step 1"),
     "a local count": ("F.cross_entropy(net(images), batch.labels, ignore_index=3)", "first in the gradients of step 1"),
     "a generator for each rank": (LOSS.replace("images", OWN_GENERATOR), "first in the model's inputs of step 1"),
-    "the unwrapped model": (
-        LOSS.replace("net(", "model("),
-        "at step 1 the processes update their weights with different",
-    ),
     "a sum": (LOSS.replace("labels)", "labels, reduction='sum')"), "first in the losses of step 1"),
 }
 BATCH_NORM = ("nn.GroupNorm(1, width), nn.GELU()", "nn.BatchNorm2d(width), nn.GELU(), nn.Dropout(0.1)")

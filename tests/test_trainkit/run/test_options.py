@@ -20,7 +20,7 @@ def script_of(name):
 
 def options_of(monkeypatch, script, *words):
     monkeypatch.setattr("sys.argv", [script, *map(str, words)])
-    return script_of(script)["read_options"]()
+    return script_of(script)["read_options"](None)
 
 
 @pytest.mark.parametrize("first", [True, False])

@@ -20,12 +20,11 @@ from trainkit.tasks.meta.runs import (
     build_learner,
     read_run,
     read_weights,
-    stored_config,
     upstream_checkpoints,
 )
 
 __all__ = ["AS_OPTIONS", "IGNORED", "Pool", "Recipe", "SavedRun", "Stream", "build_learner", "check_keys"]
 __all__ += ["counts_that_fit", "draw_episodes", "episode_indices", "is_data_of", "options_in", "overridden"]
 __all__ += ["overrules_folder", "plot_episode", "plot_forgetting", "read_pool", "read_preset", "read_run"]
-__all__ += ["read_weights", "scores_along", "split_classes", "stored_config", "summarise", "typed"]
+__all__ += ["read_weights", "scores_along", "split_classes", "summarise", "typed"]
 __all__ += ["upstream_checkpoints", "whole"]

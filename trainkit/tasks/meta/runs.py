@@ -9,11 +9,9 @@ from torch import Tensor, nn
 
 from models.meta import LEARNERS, MetaConfig
 from trainkit.errors import UserError, blame, say
-from trainkit.launch.options import Layer, TrainOptions, layer_of
 from trainkit.launch.presets import read_yaml
 from trainkit.old_runs import read_run_json
 from trainkit.run.checkpoints import newest_checkpoint, step_of
-from trainkit.run.find import own_run
 from trainkit.store.files import read_json
 from trainkit.store.weights import model_folder, read_tensors, without_prefixes
 from trainkit.tasks.meta.config import AS_OPTIONS
@@ -31,15 +29,6 @@ def upstream_checkpoints(folder: Path) -> dict[int, Path]:
     """By step. As text, ckpt-997500 would sort after ckpt-1000000."""
     found = (re.fullmatch(r"ckpt-(\d+)\.pt", path.name) for path in folder.glob("ckpt-*.pt"))
     return {int(match[1]): folder / match[0] for match in found if match}
-
-
-def stored_config(options: TrainOptions) -> dict[str, Any]:
-    """That of the run in --output-dir, as it was asked for. Empty for a new run, and if config files are named anew."""
-    run = own_run(options) if options.output_dir else None
-    if not run or Layer.TYPED in (layer_of(options, "model_config"), layer_of(options, "data_config")):
-        return {}
-    stored = read_run_json(run)
-    return (stored["options"] | stored["asked"])["config"]
 
 
 def read_run(folder: Path, unfinished: bool = False) -> SavedRun:

@@ -1,0 +1,49 @@
+"""A fork is a new run that begins with a copy of another's checkpoint, and with its logs up to that step."""
+
+import shutil
+from pathlib import Path
+
+from trainkit.errors import UserError
+from trainkit.run.checkpoints import damage_of, drafting, newest_checkpoint, step_of
+from trainkit.run.metrics import stream_rows
+from trainkit.run.state import Run
+from trainkit.store.files import publish, read_json, replacing
+
+
+def parent_run(fork: str) -> Path:
+    """`fork` names a run, or one of its checkpoints."""
+    path = Path(fork).expanduser().resolve()
+    folder = path.parent.parent if path.parent.name == "checkpoints" else path
+    if not (folder / "run.json").exists():
+        raise UserError(f"--fork {fork} is neither a run folder nor one of a run's checkpoints/step-N")
+    return folder
+
+
+def parent_checkpoint(fork: str) -> Path:
+    path = Path(fork).expanduser().resolve()
+    checkpoint = newest_checkpoint(path) if path == parent_run(fork) else path
+    if checkpoint is None or not checkpoint.is_dir():
+        kept = ", ".join(each.name for each in parent_run(fork).glob("checkpoints/step-*")) or "none"
+        raise UserError(f"--fork {fork}: there is no such checkpoint (the run has {kept}; see --keep-checkpoints)")
+    if damage := damage_of(checkpoint):
+        raise UserError(f"--fork {fork} is damaged ({damage}): give another of the run's checkpoints")
+    return checkpoint
+
+
+def copy_from_parent(run: Run, checkpoint: Path) -> None:
+    """The checkpoint comes last, since a fork that has one never reads its parent again."""
+    parent = checkpoint.parent.parent
+    step = step_of(checkpoint)
+    with replacing(run.folder / "metrics.jsonl") as draft, draft.open("wb") as file:
+        file.writelines(line for line, row in stream_rows(parent) if row["step"] <= step)
+    if (parent / "code").exists():
+        shutil.copytree(parent / "code", run.folder / "code", dirs_exist_ok=True)
+
+    folders = {checkpoint: run.folder / "checkpoints" / f"step-{step}"}
+    score = parent / "best" / "score.json"
+    if score.exists() and read_json(score)["step"] <= step and not (run.folder / "best").exists():
+        folders = {parent / "best": run.folder / "best"} | folders
+    for source, target in folders.items():
+        with drafting(run, target.name) as draft:
+            shutil.copytree(source, draft, dirs_exist_ok=True)
+            publish(draft, target)

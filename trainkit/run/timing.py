@@ -1,0 +1,74 @@
+"""Where a run's time goes: its speed, the waits for data, evaluating and saving, and the profiler's trace."""
+
+import time
+
+from accelerate import ProfileKwargs
+
+from trainkit.errors import say
+from trainkit.run.metrics import collect
+from trainkit.run.state import Interval, Run
+
+WARM_UP_STEPS = 3  # left out of the steady speed and the trace: they allocate, tune and compile
+PROFILED_STEPS = 3
+
+
+def read_clock(run: Run) -> None:
+    """Waits for the device. The time since the last reading was training if a step was taken, and else evaluation."""
+    collect(run)
+    clock = run.clock
+    now = time.perf_counter()
+    taken = run.progress.step - clock.step
+    seconds = now - clock.read_at
+    if not taken:
+        clock.interval.evaluating += seconds
+    elif clock.step - clock.first_step < WARM_UP_STEPS:
+        run.progress.seconds_per_step = seconds / taken
+    else:
+        clock.timed_steps += taken
+        clock.timed_seconds += seconds
+        run.progress.seconds_per_step = clock.timed_seconds / clock.timed_steps
+    clock.interval.steps += taken
+    clock.interval.training += seconds if taken else 0
+    clock.step = run.progress.step
+    clock.read_at = now
+
+
+def steady_speed(run: Run) -> dict[str, float]:
+    """Training examples per second in the steady state, and what compression sends."""
+    figures: dict[str, float] = {}
+    if run.progress.seconds_per_step:
+        figures[f"{run.unit}_per_second"] = run.options.batch_size / run.progress.seconds_per_step
+    if run.compression and run.compression.bytes_per_step:
+        figures["bytes_sent_per_step"] = run.compression.bytes_per_step
+    return figures
+
+
+def close_interval(run: Run) -> dict[str, float]:
+    """The timings of a log line."""
+    interval = run.clock.interval
+    run.clock.interval = Interval()
+    figures = steady_speed(run)
+    if interval.steps:
+        figures[f"{run.unit}_per_second"] = run.options.batch_size * interval.steps / interval.training
+    return figures | {
+        "data_wait_share": min(1.0, interval.waiting / interval.training) if interval.steps else 0.0,
+        "eval_seconds": interval.evaluating,
+        "save_seconds": interval.saving,
+        "elapsed_seconds": time.perf_counter() - run.clock.began,
+    }
+
+
+def profiled_steps(run: Run) -> range:
+    """Those after the warm-up, or the last ones of a launch that is too short for that."""
+    first = run.clock.first_step
+    length = min(run.total_steps - first, run.options.stop_after or run.total_steps, WARM_UP_STEPS + PROFILED_STEPS)
+    return range(first + 1, first + length + 1)[-PROFILED_STEPS:] if run.options.profile else range(0)
+
+
+def start_profiler(run: Run) -> None:
+    """Closing `run.clock.profiler` writes the trace."""
+    folder = run.folder / "profile"
+    run.clock.profiler.callback(say, f"profile: {folder} has a trace for each process, which Perfetto opens")
+    run.clock.profiler.enter_context(
+        run.accelerator.profile(ProfileKwargs(record_shapes=True, output_trace_dir=folder))
+    )
