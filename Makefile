@@ -2,6 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
+# Some of the extra `capture` has no wheel on some platforms, so each library is tried by itself.
+CAPTURE := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["capture"])
+add_captures = for library in $$($(1)/python -c '$(CAPTURE)'); do \
+	$(1)/pip install --only-binary :all: "$$library" || echo "note: $$library is not installed; see the README"; done
+
 .PHONY: install smoke test test-fast lint bench gpu-check test-oldest
 
 install: $(READY)
@@ -9,6 +14,7 @@ install: $(READY)
 $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -r requirements.txt
+	$(call add_captures,$(BIN))
 	touch $@
 
 smoke: $(READY)
@@ -38,6 +44,7 @@ OLDEST := .venv-torch-$(TORCH)
 $(OLDEST)/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install -r requirements.txt "torch==$(TORCH)" "accelerate==1.15.*" "transformers==5.21.*"
+	$(call add_captures,$(OLDEST)/bin)
 	touch $@
 
 test-oldest: $(OLDEST)/.installed

@@ -44,6 +44,8 @@ from trainkit.tasks.classification import (
     open_pretrained,
     own_base,
     predict,
+    random_window,
+    resized_crops,
     score,
     some_of_each,
     starting_model,
@@ -168,17 +170,16 @@ def losses_of(logits: Tensor, targets: Tensor, smoothing: float, several: bool) 
 @torch.random.fork_rng([])
 def augment(options: Options, images: Tensor, targets: Tensor, side: int, step: int, first: int) -> list[Tensor]:
     """torchvision draws from the global stream, so that is seeded from each image's place in the whole batch."""
-    changes: list[Any] = [v2.RandomResizedCrop(side, scale=(options.crop_scale, 1))]
-    if options.flip:
-        changes.append(v2.RandomHorizontalFlip())
-    if options.rand_augment:
-        changes.append(v2.RandAugment(magnitude=options.rand_augment))
-    change = v2.Compose(changes)
-    changed = []
-    for place, image in enumerate(images, first):
+    windows = []
+    states = []
+    for place in range(first, first + len(images)):
         torch.default_generator.manual_seed(tk.derive_seed(options.seed, "augment", step, place))
-        changed.append(change(image))
-    images = torch.stack(changed)
+        windows.append(random_window(images.shape[-1], options.crop_scale, options.flip))
+        states.append(torch.get_rng_state())
+    images = resized_crops(images, windows, side)
+    for row, state in enumerate(states if options.rand_augment else ()):  # each image gets its own operations
+        torch.set_rng_state(state)
+        images[row] = v2.RandAugment(magnitude=options.rand_augment)(images[row])
     if not options.mixup:
         return [images, targets]
 

@@ -16,7 +16,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 from accelerate import Accelerator
 
 import trainkit as tk
@@ -26,15 +25,17 @@ from trainkit.tasks.triplane import (
     Photo,
     draw_cameras,
     find_inputs,
+    in_colmap,
     inputs_fingerprint,
     is_video,
-    load_colmap,
+    posed_images,
     publish_outputs,
     read_photos,
     read_video,
+    require_colmap,
     traced_photos,
-    write_model,
     write_photos,
+    write_transforms,
 )
 
 FEWEST_PHOTOS = 4
@@ -45,7 +46,7 @@ HOW_TO_SHOOT = "walk around a still, textured scene in even light, and take a sh
 
 @dataclass
 class Options(tk.LaunchOptions):
-    omitted = ("cpu", "mixed_precision", "tf32")
+    omitted = ("cpu", "mixed_precision", "tf32", "timeout_minutes")
     data: str | None = option(None, "a folder of photos, or a video")
     masks: str | None = option(None, "a folder of masks, named as the photos; by default masks/ among them")
     frames: int = option(40, "how many to take from a video", low=FEWEST_PHOTOS, high=2000)
@@ -74,36 +75,23 @@ def photos_of(options: Options, files: list[Path]) -> Iterator[Photo]:
     return read_photos(files, root, masks or (root / "masks" if (root / "masks").is_dir() else None))
 
 
-def reconstruct(options: Options, work: Path, cameras: list[list[str]], in_order: bool) -> Any:
-    """COLMAP's largest model of the images in `work`. Each list of names shares one camera."""
-    pycolmap = load_colmap(options.seed)
-    database = work / "database.db"
+def reconstruct(options: Options, work: Path, cameras: list[list[str]], in_order: bool) -> dict[str, Any]:
+    """Write COLMAP's largest model of the images in `work`, and return its points. A list of names shares a camera."""
     count = sum(map(len, cameras))
+    seed = options.seed % 2**31
 
     tk.say(f"finding features in {count} photos; different cameras or orientations: {len(cameras)}")
-    reader = pycolmap.ImageReaderOptions(camera_model=options.camera_model)
-    if (work / "masks").exists():
-        reader.mask_path = work / "masks"
-    extraction = pycolmap.FeatureExtractionOptions(sift={"max_num_features": options.features})
-    for names in cameras:
-        pycolmap.extract_features(database, work / "images", names, pycolmap.CameraMode.SINGLE, reader, extraction)
-    with pycolmap.Database.open(database) as opened:
-        features = np.median([opened.num_keypoints_for_image(image.image_id) for image in opened.read_all_images()])
+    features = in_colmap("COLMAP failed", "find_features", work, cameras, options.camera_model, options.features)
     if features < FEWEST_FEATURES:
         raise tk.UserError(f"the photos have too little texture, with {features:.0f} features each: {HOW_TO_SHOOT}")
 
     matching = options.matching or ("sequential" if in_order or count > EXHAUSTIVE_UP_TO else "exhaustive")
     tk.say(f"matching about {features:,.0f} features a photo: --matching {matching}")
-    if matching == "exhaustive":
-        pycolmap.match_exhaustive(database)
-    else:
-        pycolmap.match_sequential(database)
+    in_colmap("COLMAP failed", "match", work, matching, seed)
 
     tk.say("placing the cameras")
-    mapping = pycolmap.IncrementalPipelineOptions(random_seed=options.seed % 2**31, min_model_size=FEWEST_PHOTOS)
-    models = pycolmap.incremental_mapping(database, work / "images", work / "models", mapping).values()
-    model = max(models, key=lambda each: each.num_reg_images(), default=None)
-    if model is None or model.num_reg_images() < FEWEST_PHOTOS:
+    model = in_colmap("COLMAP failed", "place_cameras", work, FEWEST_PHOTOS, seed)
+    if model is None:
         raise tk.UserError(f"the photos do not overlap enough, or were all taken from one spot: {HOW_TO_SHOOT}")
     return model
 
@@ -118,13 +106,15 @@ def pose(options: Options, files: list[Path], folder: Path) -> dict[str, Any]:
         if options.masks and not (work / "masks").exists():
             raise tk.UserError(f"--masks {options.masks} has none for these photos: name the mask of a.jpg a.png")
         model = reconstruct(options, work, cameras, in_order=is_video(files))
-        placed = write_model(model, originals, work)
+        images = posed_images(work / "colmap" / "sparse" / "0")
+        write_transforms(images, originals, work)
+        placed = {image.name for image in images}
         if 2 * len(placed) < len(originals):
             raise tk.UserError(
                 f"only {len(placed)} of {len(originals)} photos could be placed. Try --matching exhaustive, or shoot "
                 f"again: {HOW_TO_SHOOT}"
             )
-        draw_cameras(model, work / "cameras.png")
+        draw_cameras(images, model["points"], model["colours"], work / "cameras.png")
         publish_outputs(work, folder)
 
     unplaced = [original for name, original in originals.items() if name not in placed]
@@ -135,8 +125,8 @@ def pose(options: Options, files: list[Path], folder: Path) -> dict[str, Any]:
         "photos": len(originals),
         "placed": len(placed),
         "unplaced": unplaced,
-        "points": model.num_points3D(),
-        "reprojection_error": model.compute_mean_reprojection_error(),  # in pixels
+        "points": len(model["points"]),
+        "reprojection_error": model["error"],  # in pixels
     }
 
 
@@ -144,8 +134,9 @@ def main(argv: list[str] | None = None) -> None:
     options = tk.parse_options(Options, SMOKE, argv=argv)
     if not (options.data or options.smoke):
         raise tk.UserError("give --data: a folder of photos, or a video")
-    load_colmap(options.seed)  # so that its absence is told at once
-    accelerator = Accelerator(**tk.accelerator_settings(options) | {"cpu": True})
+    require_colmap()
+    options.cpu = True
+    accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
 
     options = tk.with_preset(options, {"output_dir": str(tk.output_folder(accelerator, options))})

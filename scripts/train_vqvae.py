@@ -300,6 +300,8 @@ def train(accelerator: Accelerator, options: Options) -> None:
 
     # The run folder, and any checkpoint in it
     run = tk.claim_run(accelerator, options, model, data.train, data, flip=options.hflip, sources=sources)
+    if options.adversarial:  # its weight takes two more backward passes through the same graph
+        tk.allow_repeated_backward(accelerator)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
     adversary = build_adversary(run, config, first_stage) if options.adversarial or first_stage else None
     nets = [net, adversary.net] if adversary else [net]

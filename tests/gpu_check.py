@@ -24,6 +24,7 @@ TOTAL_SECONDS = 570
 LAUNCH_SECONDS = 180
 AT_ONCE = 8  # checks on one GPU: the smoke presets are tiny, and most of their time is spent on the CPU
 TESTS = Path(__file__).parent
+SIMCLR = TESTS.parent / "examples" / "simclr.py"
 RESUMED = "resuming from step 3"
 
 
@@ -68,6 +69,8 @@ def all_checks(root, gpus):
     compiled = dict(ACCELERATE_DYNAMO_BACKEND="inductor")
     graphs = compiled | dict(ACCELERATE_DYNAMO_MODE="reduce-overhead")
     var_alone = [var[1]._replace(needs=())]
+    template = [SCRIPTS / "template.py", "--smoke", "--output-dir"]
+    precision = "bf16" if torch.cuda.is_available() and torch.cuda.is_bf16_supported(False) else "fp32"
     vectors = ["-m", "pytest", "-q", *TESTS.rglob("test_*_reference.py"), *TESTS.rglob("test_codec.py")]
 
     checks = [task_check(root, f"{name}-bf16", jobs, *bf16) for name, jobs in tasks.items()]
@@ -81,6 +84,11 @@ def all_checks(root, gpus):
         task_check(root, "cuda-graphs", var_alone, *bf16, "--tfast", 1),
         task_check(root, "cuda-graphs-accumulation", cifar[:1], *bf16, "--grad-accum", 2, **graphs),
         task_check(root, "cuda-graphs-vqvae", var[:1], *bf16, **graphs),
+        task_check(root, "cuda-graphs-sharp", var[:1], *bf16, "--recipe", "sharp", "--max-steps", 8, **graphs),
+        task_check(root, "cuda-graphs-small", var[:1], *bf16, "--recipe", "small", "--max-steps", 8, **graphs),
+        Check("cuda-graphs-simclr", [Launch([SIMCLR, "--smoke", "--output-dir", root / "simclr"])], (*graphs.items(),)),
+        Check("default-precision", [Launch([*template, root / "plain"], f"precision {precision}")]),
+        Check("cpu-beside-a-gpu", stop_and_resume([*template, root / "cpu", "--cpu"])),
         task_check(root, "compiled-imagegpt", imagegpt[:1], *bf16, **compiled),
     ]
     if gpus > 1:
@@ -89,9 +97,12 @@ def all_checks(root, gpus):
         checks.append(task_check(root, "nccl", triplane, launcher=launcher))
         checks.append(task_check(root, "nccl-hook", cifar[:1], *fp16, "--quantization-bits", 4, launcher=launcher))
         checks.append(task_check(root, "nccl-powersgd", cifar[:1], *bf16, "--powersgd-rank", 4, launcher=launcher))
+        checks.append(task_check(root, "nccl-sync-batch-norm", meta[:1], *bf16, "--grad-accum", 2, launcher=launcher))
         sharded = dict(launcher=launcher, ACCELERATE_USE_FSDP="true")
         checks.append(task_check(root, "nccl-sharded", [*var_alone, imagegpt[0]], *bf16, "--grad-accum", 2, **sharded))
-    return checks + [Check(f"bench-{name}", [Launch(["-m", "benchmarks", name])], alone=True) for name in tasks]
+    return checks + [
+        Check(f"bench-{name}", [Launch(["-m", "benchmarks", name])], alone=True) for name in [*tasks, "photos"]
+    ]
 
 
 def attempt(launch, log, env, seconds):

@@ -11,6 +11,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from typing import NamedTuple
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 AT_ONCE = min(os.cpu_count() or 1, 4)  # so that a laptop's memory holds them
 FAILED = "FAILED"
+HAS_COLMAP = bool(find_spec("pycolmap"))  # which some platforms lack
 
 
 class Job(NamedTuple):
@@ -50,8 +52,8 @@ TASKS = [
     [Job("train_meta", "acc/test"), Job("meta_train_score", "acc/train", ("--output-dir", "train_meta"))],
     [
         Job("smoke_triplane", "checks"),
-        Job("pose_photos", "placed"),
-        Job("fit_triplane", "psnr", ("--data", "pose_photos")),
+        *([Job("pose_photos", "placed")] if HAS_COLMAP else []),
+        Job("fit_triplane", "psnr", ("--data", "pose_photos") if HAS_COLMAP else ()),
         Job("render_triplane", "frames", ("--model", "fit_triplane")),
     ],
     [Job("finetune_classifier", "accuracy"), Job("cross_validate", "accuracy")],

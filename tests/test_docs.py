@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 SCRIPTS = {file.name: file for folder in ("scripts", "examples") for file in (ROOT / folder).glob("*.py")}
 FLAG = r"(?<![\w-])--[a-z][\w-]*"
 LAUNCHERS_FLAGS = """config-file num-processes num-machines machine-rank main-process-ip multi-gpu dynamo-backend
-nproc-per-node nodes ntasks-per-node gpus-per-node cpus-per-task requeue signal help"""
+nproc-per-node gpus-per-node help"""
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

@@ -16,7 +16,7 @@ from trainkit.data.index import DataRequest, files_fingerprint
 from trainkit.data.loading import load_data, load_unlabelled
 from trainkit.data.sets import Batch, ImageData, ImageSet, hold_out
 from trainkit.errors import UserError, blame, say, say_table
-from trainkit.launch.job import accelerator_settings, compile_mode, on_main, start_job
+from trainkit.launch.job import accelerator_settings, allow_repeated_backward, compile_mode, on_main, start_job
 from trainkit.launch.options import (
     DataOptions,
     LaunchOptions,
@@ -72,6 +72,7 @@ __all__ = [
     "UserError",
     "accelerator_settings",
     "accuracy_scores",
+    "allow_repeated_backward",
     "as_read_before",
     "as_word",
     "blame",

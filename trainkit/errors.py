@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from types import TracebackType
 from typing import Any, TextIO, cast
@@ -37,14 +38,18 @@ def blame(subject: object, *kinds: type[Exception]) -> Iterator[None]:
         raise UserError(f"{subject}: {one_line(error)}") from error
 
 
-def import_extra(module: str, extra: str) -> Any:
-    """A library that only some features need. If it is missing, the error names the extra that installs it."""
-    try:
-        return import_module(module)
-    except ModuleNotFoundError as error:
+def require_extra(module: str, extra: str) -> None:
+    """Stop if a library that only some features need is missing. It is not imported."""
+    if find_spec(module) is None:
         raise UserError(
-            f"this needs {error.name}, from the extra `{extra}`: run `pip install '.[{extra}]'` in accelerate-vision"
-        ) from error
+            f"this needs {module}, from the extra `{extra}`: run `pip install '.[{extra}]'` in accelerate-vision. "
+            "The README lists the platforms for which it has wheels"
+        )
+
+
+def import_extra(module: str, extra: str) -> Any:
+    require_extra(module.partition(".")[0], extra)
+    return import_module(module)
 
 
 def counted(count: int, one: str, many: str) -> str:
@@ -109,10 +114,15 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
 
 
+def is_lost_peer(error: BaseException) -> bool:
+    signs = "Timed out waiting|Connection (closed|reset) by peer|Read error.*Connection|Broken pipe"
+    return isinstance(error, RuntimeError) and "gloo" in str(error).lower() and bool(re.search(signs, str(error)))
+
+
 def is_device_fault(error: BaseException) -> bool:
     """Such an error is a RuntimeError too, and says nothing about the file that was being read or written."""
     of_a_card = isinstance(error, RuntimeError) and re.search(r"CUDA error|CUBLAS_|cuDNN|NCCL|MPS backend", str(error))
-    return bool(of_a_card) or is_out_of_memory(error)
+    return bool(of_a_card) or is_out_of_memory(error) or is_lost_peer(error)
 
 
 def end_workers() -> None:
@@ -139,6 +149,11 @@ def exit_on_error(
     error = _hidden_models(error) or error
     if is_out_of_memory(error):
         error = UserError(f"out of memory ({one_line(error)[:120]}): {memory_advice}")
+    if is_lost_peer(error):
+        error = UserError(
+            f"another process has died or hangs ({one_line(error)[:200]}): its own output may say why. The same "
+            "command resumes the job, and --timeout-minutes allows slower steps"
+        )
     if isinstance(error, UserError):
         # An error from a loader worker arrives with that worker's traceback in front of its message.
         print(f"error: {str(error).rpartition('UserError: ')[2].strip()}", file=sys.stderr)

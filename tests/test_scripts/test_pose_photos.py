@@ -2,15 +2,15 @@
 
 import json
 import shutil
+import sys
+from importlib.util import find_spec
 
-import av
 import numpy as np
-import pycolmap
 import pytest
 import torch
 import trimesh
 from captures import CENTRE, RADIUS, TURN, UP, photo, pose_errors, similarity, walk
-from launching import ROOT, launch, refusal, results
+from launching import ROOT, command, launch, refusal, results
 from PIL import ExifTags, Image, ImageFilter
 
 import trainkit as tk
@@ -21,8 +21,15 @@ from trainkit.tasks.triplane.photos import find_inputs, read_video
 from trainkit.tasks.triplane.sparse import sparse_depths
 from trainkit.tasks.triplane.views import ViewReading
 
+av = pytest.importorskip("av")
 SCRIPT = "pose_photos.py"
+pytestmark = pytest.mark.skipif(not find_spec("pycolmap"), reason="pycolmap has no wheel for this platform")
 POSES = list(walk(12))
+
+
+def edit_model(model, code):
+    """In a process of its own, since a Mac cannot load pycolmap beside torch."""
+    command(sys.executable, "-c", f"import pycolmap; model = pycolmap.Reconstruction({str(model)!r})\n{code}")
 
 
 def capture_of(folder, **reading):
@@ -140,7 +147,7 @@ def test_a_colmap_model_gives_the_same_views_as_its_transforms(posed, tmp_path, 
     for name in ("images", "masks"):
         shutil.copytree(posed / name, tmp_path / name)
     (tmp_path / "sparse" / "0").mkdir(parents=True)
-    getattr(pycolmap.Reconstruction(posed / "colmap" / "sparse" / "0"), form)(tmp_path / "sparse" / "0")
+    edit_model(posed / "colmap" / "sparse" / "0", f"model.{form}('{tmp_path}/sparse/0')")
     for data in (tmp_path, tmp_path / "sparse" / "0"):
         for ours, theirs in zip(capture_of(data).fitted, capture_of(posed).fitted, strict=True):
             torch.testing.assert_close(
@@ -152,11 +159,10 @@ def test_a_colmap_model_gives_the_same_views_as_its_transforms(posed, tmp_path, 
 def test_the_largest_of_a_projects_models_is_read(posed, tmp_path):
     shutil.copytree(posed / "images", tmp_path / "images")
     whole = shutil.copytree(posed / "colmap" / "sparse" / "0", tmp_path / "sparse" / "1")
-    part = pycolmap.Reconstruction(whole)
-    for frame in part.reg_frame_ids()[4:]:
-        part.deregister_frame(frame)
     (tmp_path / "sparse" / "0").mkdir()
-    part.write(tmp_path / "sparse" / "0")
+    edit_model(
+        whole, f"list(map(model.deregister_frame, model.reg_frame_ids()[4:])); model.write('{tmp_path}/sparse/0')"
+    )
     assert len(capture_of(tmp_path).fitted) == len(capture_of(posed).fitted)
 
 
@@ -181,9 +187,7 @@ def test_hdr_video_is_tone_mapped(tmp_path):
 
 def test_a_colmap_model_of_cameras_alone_is_fitted_without_a_depth_loss(posed, tmp_path):
     shutil.copytree(posed / "images", tmp_path / "images")
-    model = pycolmap.Reconstruction(posed / "colmap" / "sparse" / "0")
-    model.delete_all_points2D_and_points3D()
-    model.write_text(tmp_path)
+    edit_model(posed / "colmap/sparse/0", f"model.delete_all_points2D_and_points3D(); model.write_text('{tmp_path}')")
     assert sparse_depths(*capture_of(tmp_path)[:2]) == (None, None)
 
 
@@ -258,3 +262,11 @@ def test_a_fit_with_points_and_masks_keeps_the_promises(posed, tmp_path):
     verdicts = [check(trial) for check in (exact_metrics, same_training, exact_resume)]
     assert [each.outcome for each in verdicts] == ["ok"] * 3
     assert "2 processes match 1 process with --grad-accum 1" in verdicts[1].reason
+
+
+def test_pycolmap_is_never_loaded_beside_torch(posed):
+    assert len(capture_of(posed).fitted) > 4 and "pycolmap" not in sys.modules
+    worker = ROOT / "trainkit" / "tasks" / "triplane" / "colmap_process.py"
+    command(
+        sys.executable, "-c", f"import runpy, sys; runpy.run_path({str(worker)!r}); assert 'torch' not in sys.modules"
+    )

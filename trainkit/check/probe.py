@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -36,11 +37,6 @@ class _Probe:
     weights: dict[str, Tensor] = field(default_factory=dict)
     micro_batch: dict[str, Any] | None = None  # the notes on the one in hand
     in_backward: bool = False
-
-
-class _PlainBatchNorm(_BatchNorm):
-    def _check_input_dim(self, input: Tensor) -> None:
-        """It takes any, as SyncBatchNorm does."""
 
 
 def plant(threads: int, kill_at: int | None, held: bool = False) -> None:
@@ -141,11 +137,9 @@ def _watch_accelerate(probe: _Probe) -> None:
         if probe.micro_batch and not probe.micro_batch["loss"] and getattr(rows, "ndim", 0) > 1:
             probe.seen.add("gathers")
 
-    def replace_sync_batch_norm(accelerator: Accelerator, model: nn.Module, *_: Any) -> None:
-        for layer in model.modules():
-            if isinstance(layer, nn.SyncBatchNorm):
-                layer.__class__ = _PlainBatchNorm  # type: ignore[assignment]
-                probe.seen.add("SyncBatchNorm")
+    def note_sync_batch_norm(accelerator: Accelerator, model: nn.Module, *_: Any) -> None:
+        if any(isinstance(layer, nn.SyncBatchNorm) for layer in model.modules()):
+            probe.seen.add("SyncBatchNorm")
 
     def noted_backward(accelerator: Accelerator, loss: Tensor, **settings: Any) -> None:
         if probe.micro_batch:
@@ -156,7 +150,10 @@ def _watch_accelerate(probe: _Probe) -> None:
 
     backward = Accelerator.backward
     Accelerator.backward = noted_backward
-    before(Accelerator, "prepare_model", replace_sync_batch_norm)
+    before(Accelerator, "prepare_model", note_sync_batch_norm)
+    # It has no CPU version. Its class stays, since a subclass may add to it, as timm's adds an activation.
+    patch.object(nn.SyncBatchNorm, "forward", _BatchNorm.forward).start()
+    patch.object(nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle").start()
     for name in COLLECTIVES:
         if hasattr(dist, name):
             before(dist, name, note_gather)

@@ -1,7 +1,6 @@
 """Promises 1 to 3, each judged by comparing short runs of a script."""
 
 import math
-import os
 import shutil
 import signal
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from trainkit.check.differences import STAGES, first_difference, first_stage
 from trainkit.check.jobs import Job
 from trainkit.check.probe import NOTES, plant, read_notes
 from trainkit.errors import counted
+from trainkit.launch.environment import usable_cores
 from trainkit.run.checkpoints import list_checkpoints
 from trainkit.run.metrics import read_rows
 from trainkit.store.files import checksum, read_json, write_json
@@ -52,7 +52,7 @@ class Trial:
         folder = self.scratch / name
         length = ("--max-steps", STEPS, "--log-every", 2)
         argv = [self.script, *length, *self.flags, *more, *FIXED_FLAGS, "--output-dir", folder]
-        threads = max(1, (os.cpu_count() or 1) // 4)  # the same in every launch, as sums depend on it
+        threads = max(1, usable_cores() // 4)  # the same in every launch, as sums depend on it
         env = {"ACCELERATE_USE_FSDP": self.sharded and processes > 1}
         job = Job(argv, processes, partial(plant, threads, kill_at, held), env, cwd=Path.cwd())
         who = counted(processes, "process", "processes")

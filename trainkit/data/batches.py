@@ -2,7 +2,6 @@
 
 import atexit
 import math
-import os
 import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +19,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from trainkit.data.bad_images import Faults, TooManyBad, too_many
 from trainkit.data.files import size_and_time
-from trainkit.data.images import BadImage, open_image
+from trainkit.data.images import LEAST_DRAFT, BadImage, open_small
 from trainkit.data.sets import Collate, ImageSet, as_examples
 from trainkit.errors import UserError, end_workers, say, say_once
+from trainkit.launch.environment import usable_cores
 from trainkit.launch.options import DataOptions, TrainOptions, was_typed
 from trainkit.seeds import generator
 
@@ -170,7 +170,7 @@ def screening(accelerator: Accelerator, options: DataOptions, order: InOrder) ->
         stamp = size_and_time(item) if isinstance(item, str | Path) else "in a table"
         try:
             if order.stamps.get(position) != stamp:
-                open_image(item, images.framing.white, bands=images.framing.bands)
+                open_small(item, LEAST_DRAFT, images.framing.white, images.framing.bands)
         except BadImage as error:
             return position, error.name, error.reason
         order.stamps[position] = stamp
@@ -233,7 +233,7 @@ def note_unused_workers(options: DataOptions) -> None:
 
 def usable_workers(workers: int) -> int:
     """torch warns of more than there are cores."""
-    return min(workers, os.cpu_count() or 1)
+    return min(workers, usable_cores())
 
 
 def loader_settings(accelerator: Accelerator, examples: Examples[Any], workers: int) -> dict[str, Any]:

@@ -1,33 +1,30 @@
 """Which files show the same thing: copies, which stay on one side of a split, and masks, which are no examples."""
 
 import hashlib
-import os
 import re
+import shutil
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
 
 from trainkit.data import columns as c
 from trainkit.data.columns import MASK_WORDS, ROW, Table, paste, words_of
+from trainkit.data.decoding import Arrays, chunks_of, decoded_path, in_chunks, keep_decoded
 from trainkit.data.files import spread
-from trainkit.data.images import BadImage, Item, Items, open_small
+from trainkit.data.images import LEAST_DRAFT, BadImage, Framing, Item, Items, open_small, read_square, square_of
 from trainkit.errors import UserError
 from trainkit.store.cache import load_cached, try_to_cache
 from trainkit.store.files import cache_dir, digest
 
 SIDE = 16  # of a thumbnail
 TOLERANCE = 0.1  # the distance between the thumbnails of two copies, as a share of their contrast
-CHUNK = 1024  # images that a worker looks at in one go
 ORDERS = 12  # in which the thumbnails are sorted, each by its own random code
 NEIGHBOURS = 6  # that an image is compared with in each of those
 FLIPPED_BITS = 7  # of a sketch, at most, when an image is saved again
@@ -46,40 +43,37 @@ def _centred(thumbnails: np.ndarray) -> np.ndarray:
     return grey - grey.mean(1, keepdims=True)
 
 
-@dataclass
-class _Looks(Dataset):
-    """Item (split, first) has the marks and the thumbnails of a chunk of images.
+def _look(items: Items, bands: str | None, framing: Framing | None, rows: range) -> Arrays:
+    """The marks and the thumbnails of a chunk of images, and with `framing` their squares, from the same decoding.
 
     An image's marks are a hash of its pixels, a sketch that saving it again hardly changes, a hash of its size, and
     its mean colour and contrast. The first three are 0 for an unreadable image, a flat or tiny one, and a lossy one.
     """
-
-    splits: Sequence[Items]
-    bands: str | None
-
-    def __getitem__(self, key: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-        items = self.splits[key[0]]
-        rows = range(len(items))[key[1] : key[1] + CHUNK]
-        marks = np.zeros((len(rows), 4), np.uint64)
-        small = np.zeros((len(rows), SIDE, SIDE, 3), np.uint8)
-        for place, row in enumerate(rows):
-            with suppress(BadImage):
-                image, size, is_lossy = open_small(items[row], 4 * SIDE, self.bands)
-                hashed = hashlib.sha256(repr(size).encode() + image.tobytes()).digest()
-                marks[place, 0] = int.from_bytes(hashed[:8])
-                marks[place, 2] = 0 if is_lossy else zlib.crc32(repr(size).encode())
-                if min(size) >= SIDE:
-                    small[place] = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
-        grey, *colours = Image.fromarray(small.reshape(-1, SIDE, 3)).convert("YCbCr").split()
-        planes = [grey, *(colour.reduce(4) for colour in colours)]  # JPEG keeps little colour
-        thumbnails = np.concatenate([np.asarray(plane).reshape(len(rows), -1) for plane in planes], 1)
-        coarse = np.asarray(grey.reduce(2), np.float32).reshape(len(rows), SIDE // 2, SIDE // 2)
-        slopes = np.concatenate([np.diff(coarse, axis=axis).reshape(len(rows), -1) for axis in (1, 2)], 1)
-        has_contrast = np.linalg.norm(_centred(thumbnails), axis=1) > 4 * SIDE
-        marks[has_contrast, 1] = _code(slopes[has_contrast], "sketch")
-        tones = [*(np.asarray(plane).reshape(len(rows), -1).mean(1) for plane in planes), coarse.std((1, 2))]
-        marks[:, 3] = np.stack(tones, 1).round().astype("<u2").view("<u8")[:, 0]
-        return marks, thumbnails
+    marks = np.zeros((len(rows), 4), np.uint64)
+    small = np.zeros((len(rows), SIDE, SIDE, 3), np.uint8)
+    side = framing.side if framing else 0
+    squares = np.zeros((len(rows), side, side, 3), np.uint8)
+    for place, row in enumerate(rows):
+        with suppress(BadImage):
+            image, size, is_lossy, serves = opened = open_small(items[row], LEAST_DRAFT, 0, bands)
+            if framing:
+                is_enough = serves >= framing.draft_side
+                squares[place] = square_of(opened, framing) if is_enough else read_square(items[row], framing)
+            hashed = hashlib.sha256(repr(size).encode() + image.tobytes()).digest()
+            marks[place, 0] = int.from_bytes(hashed[:8])
+            marks[place, 2] = 0 if is_lossy else zlib.crc32(repr(size).encode())
+            if min(size) >= SIDE:
+                small[place] = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+    grey, *colours = Image.fromarray(small.reshape(-1, SIDE, 3)).convert("YCbCr").split()
+    planes = [grey, *(colour.reduce(4) for colour in colours)]  # JPEG keeps little colour
+    thumbnails = np.concatenate([np.asarray(plane).reshape(len(rows), -1) for plane in planes], 1)
+    coarse = np.asarray(grey.reduce(2), np.float32).reshape(len(rows), SIDE // 2, SIDE // 2)
+    slopes = np.concatenate([np.diff(coarse, axis=axis).reshape(len(rows), -1) for axis in (1, 2)], 1)
+    has_contrast = np.linalg.norm(_centred(thumbnails), axis=1) > 4 * SIDE
+    marks[has_contrast, 1] = _code(slopes[has_contrast], "sketch")
+    tones = [*(np.asarray(plane).reshape(len(rows), -1).mean(1) for plane in planes), coarse.std((1, 2))]
+    marks[:, 3] = np.stack(tones, 1).round().astype("<u2").view("<u8")[:, 0]
+    return marks, thumbnails, squares
 
 
 def _may_differ(one: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -123,23 +117,32 @@ def _connected(links: Sequence[np.ndarray], count: int) -> np.ndarray:
     return csgraph.connected_components(coo_array((np.ones(ends.shape[1]), ends), (count, count)))[1].astype(np.int64)
 
 
-def look_at(splits: Sequence[Items], revision: str, bands: str | None) -> tuple[np.ndarray, np.ndarray]:
+def look_at(
+    splits: Sequence[Items], revision: str, bands: str | None, framing: Framing | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """For each image of the splits in turn, its marks, and a number that its copies share. They are cached.
 
     A copy has the same pixels, or was resized or saved with loss, and has nearly the same thumbnail.
+    With `framing`, the same pass fills the cache of decoded images.
     """
     count = sum(map(len, splits))
     path = cache_dir() / "copies" / f"{digest(revision, bands, SIDE, TOLERANCE)}.npy"
     if cached := load_cached(path, (count, 5)):
         return np.array(cached.array[:, :4]), cached.array[:, 4].astype(np.int64)
-    keys = [(split, first) for split, items in enumerate(splits) for first in range(0, len(items), CHUNK)]
-    workers = min(len(keys) // 2, os.cpu_count() or 1, 32)
-    settings: dict[str, Any] = dict(batch_size=None, collate_fn=tuple, generator=torch.Generator())
-    loader = DataLoader(_Looks(splits, bands), sampler=keys, num_workers=workers * (workers > 1), **settings)
-    chunks = tqdm(loader, "looking for copies", leave=False, disable=None)
-    marks, thumbnails = map(np.concatenate, zip(*chunks, strict=True))
+    folder = path.with_suffix(".chunks")
+    parts = []
+    for number, items in enumerate(splits):
+        decoded = decoded_path(revision, number, items, framing) if framing else None
+        work = partial(_look, items, bands, framing if decoded else None)
+        own_folder = folder / (decoded.stem if decoded else str(number))
+        marks, thumbnails, squares = in_chunks(work, chunks_of(len(items)), own_folder, "reading the images")
+        if decoded:
+            keep_decoded(decoded, squares, marks[:, 0] == 0)
+        parts.append((marks, thumbnails))
+    marks, thumbnails = map(np.concatenate, zip(*parts, strict=True))
     copies = _connected([_links(marks[:, 0], marks[:, 0] != 0), _near_copies(marks, thumbnails)], count)
     try_to_cache(path, np.column_stack([marks, copies.astype(np.uint64)]), {})
+    shutil.rmtree(folder, ignore_errors=True)
     return marks, copies
 
 
@@ -220,7 +223,7 @@ class _Sight(NamedTuple):
 
 
 def _sight(item: Item) -> _Sight:
-    image = open_small(item, 128)[0]
+    image = open_small(item, 128, white=0).image
     pixels = np.asarray(image.resize((min(128, image.width), min(128, image.height)), Image.Resampling.NEAREST))
     commonest = np.sort(np.bincount(pixels.ravel()))[-8:].sum() / pixels.size
     is_flat = (pixels[:, 1:] == pixels[:, :-1]).sum() > 0.75 * pixels[:, 1:].size

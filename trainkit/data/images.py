@@ -1,6 +1,7 @@
 """Decode one image, however it was saved, to 8-bit RGB at a given size."""
 
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -19,6 +20,7 @@ EXTENSIONS = frozenset(
 HEIC = frozenset({".heic", ".heif"})
 GET_HEIF = "HEIC photos need the extra `heic`, or `pip install pillow-heif`"
 FULL_RANGE = 2**16 - 1
+LEAST_DRAFT = 64  # pixels a side, below which no JPEG is reduced while it is decoded
 DARK = 2**14  # 16-bit images whose values stay below this use a quarter of their range at most
 # What makes an image upright, by its EXIF orientation.
 TURNS = {
@@ -138,17 +140,31 @@ def open_image(item: Item, white: int | None = None, upright: bool = True, bands
         return _to_rgb(_upright(image, deep and deep[1]) if upright else image)
 
 
-def open_small(item: Item, side: int, bands: str | None = None) -> tuple[Image.Image, tuple[int, ...], bool]:
-    """As `open_image`, but a JPEG is decoded at little more than `side`. With its size, and whether it may be lossy."""
+class Small(NamedTuple):
+    image: Image.Image
+    size: tuple[int, int]  # of the file's own pixels, before any rotation
+    is_lossy: bool
+    serves: float  # asking for any side up to this would give the same image
+
+
+def open_small(item: Item, side: int, white: int | None = None, bands: str | None = None) -> Small:
+    """As `open_image`, but a JPEG is decoded at a half, a quarter or an eighth, if that leaves `side` pixels a side.
+
+    With a `white` of 0, an image of over 8 bits is scaled by its own range.
+    """
     if isinstance(item, np.ndarray):
-        return open_image(item), item.shape[1::-1], False
+        return Small(open_image(item), (item.shape[1], item.shape[0]), False, math.inf)
     with _opened(item) as file:
         deep = _deep_pixels(file, bands)
-        image = _to_8_bits(deep[0], max(255, white_for(deep[0].max()))) if deep else Image.open(file)
+        if deep and white == 0:
+            white = max(255, white_for(deep[0].max()))
+        image = _to_8_bits(deep[0], white) if deep else Image.open(file)
         size = image.size
         image.draft(None, (side, side))
+        factor = round(size[0] / image.width)
+        serves = 0 if deep else math.inf if factor == 1 else min(size) // factor
         is_lossy = image.format not in (None, "PNG", "BMP", "PPM", "TIFF")
-        return _to_rgb(_upright(image, deep and deep[1])), size, is_lossy
+        return Small(_to_rgb(_upright(image, deep and deep[1])), size, is_lossy, serves)
 
 
 def _upright(image: Image.Image, orientation: int | None) -> Image.Image:
@@ -223,6 +239,11 @@ class Framing(NamedTuple):
     bands: str | None = None  # as --bands gives them
 
     @property
+    def draft_side(self) -> int:
+        """Twice what is wanted. The pixels then differ from those of a full decoding by about 0.6 of 255."""
+        return max(LEAST_DRAFT, 2 * round(self.zoom * self.side), 2 * self.centring.padded if self.centring else 0)
+
+    @property
     def key(self) -> tuple[object, ...]:
         """For a cache's name. The later fields count only if they are set, so that a new one renames no cache."""
         if self.centring or self.bands:
@@ -232,7 +253,12 @@ class Framing(NamedTuple):
 
 def read_square(item: Item, framing: Framing, across: float = 0.5, down: float = 0.5) -> np.ndarray:
     """(side, side, 3) uint8. `across` and `down`, in [0, 1), place the square; by default it is centred."""
-    image = open_image(item, framing.white, bands=framing.bands)
+    return square_of(open_small(item, framing.draft_side, framing.white, framing.bands), framing, across, down)
+
+
+def square_of(small: Small, framing: Framing, across: float = 0.5, down: float = 0.5) -> np.ndarray:
+    image = small.image
+    size = sorted(small.size, reverse=image.width > image.height)  # a draft's own is rounded up
     side = framing.side
     if framing.stretch:
         return np.asarray(image.resize((side, side), framing.resample))
@@ -240,9 +266,9 @@ def read_square(item: Item, framing: Framing, across: float = 0.5, down: float =
         return np.asarray(ImageOps.pad(image, (side, side), framing.resample, "white"))
     centring = framing.centring
     if centring and centring.padded:
-        return np.asarray(_padded(image, centring, framing.resample))
+        return np.asarray(_padded(image, size, centring, framing.resample))
     short = round(framing.zoom * side)
-    width, height = (length * short // min(image.size) for length in image.size)
+    width, height = (length * short // min(size) for length in size)
     left = int(across * (width - side + 1))
     top = int(down * (height - side + 1))
     if centring:  # the network cuts its own centre from this square
@@ -251,11 +277,11 @@ def read_square(item: Item, framing: Framing, across: float = 0.5, down: float =
     return np.asarray(resized.crop((left, top, left + side, top + side)))
 
 
-def _padded(image: Image.Image, centring: Centring, resample: Image.Resampling) -> Image.Image:
+def _padded(image: Image.Image, size: list[int], centring: Centring, resample: Image.Resampling) -> Image.Image:
     if centring.by_longer:
-        width, height = (max(1, round(length * centring.padded / max(image.size))) for length in image.size)
+        width, height = (max(1, round(length * centring.padded / max(size))) for length in size)
     else:
-        width, height = (length * centring.padded // min(image.size) for length in image.size)
+        width, height = (length * centring.padded // min(size) for length in size)
     square = Image.new("RGB", (centring.side, centring.side), centring.fill)
     square.paste(image.resize((width, height), resample), (-centring.margin(width), -centring.margin(height)))
     return square

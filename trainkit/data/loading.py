@@ -15,26 +15,23 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from PIL import Image
-from torch import Tensor
-from tqdm import tqdm
 
 from trainkit.data.arrow import arrow_table, shards_source, table_files
 from trainkit.data.bad_images import replace_bad
 from trainkit.data.batches import UNUSED_WORKERS
 from trainkit.data.columns import NONE, READING_FLAGS, Reading, Table, folder_table, some, values_of, words_of
 from trainkit.data.copies import among, check_pairs, find_groups, look_at
+from trainkit.data.decoding import Unread, decode, decoded_path
 from trainkit.data.files import Files, is_image, list_folder, spread, walk
 from trainkit.data.images import (
     EXTENSIONS,
     GET_HEIF,
     HEIC,
-    BadImage,
     Centring,
     Framing,
     Items,
     can_read_heic,
     check_depth,
-    read_square,
 )
 from trainkit.data.index import (
     DataRequest,
@@ -53,10 +50,9 @@ from trainkit.data.label_files import is_named_for_labels, label_files, with_lab
 from trainkit.data.named import NAMES, is_cifar_archive, read_cifar_archive, read_published, sets_in
 from trainkit.data.roles import Purpose, Roles, choose_roles, chosen_rows, has_several, labels_in
 from trainkit.data.sets import ImageData, ImageSet
-from trainkit.errors import UserError, blame, rank, say, say_once
+from trainkit.errors import UserError, blame, say, say_once
 from trainkit.launch.options import DataOptions, flag
-from trainkit.store.cache import load_cached, try_to_cache
-from trainkit.store.files import FORMAT_VERSION, cache_dir, digest
+from trainkit.launch.timeouts import patiently
 
 WHAT_TO_GIVE = f"Give a folder, a hub id (owner/name) or one of {', '.join(NAMES)}"
 # The flags that each kind of source has no use for.
@@ -66,7 +62,6 @@ UNUSABLE = {
     "hub": ("label_table", "class_depth"),
     "named": ("label_table", "class_depth", "hub_config", "image_column"),
 }
-Unread = dict[int, tuple[str, str]]  # by its position, the name and the fault of each image that cannot be read
 
 
 @dataclass(frozen=True)
@@ -215,7 +210,8 @@ def list_images(request: DataRequest, purpose: Purpose, read: list[tuple[str, Ta
     return Found(index, splits, named, roles.undecided)
 
 
-def find_images(request: DataRequest, purpose: Purpose) -> Found:
+def find_images(request: DataRequest, purpose: Purpose, framing: Framing | None = None) -> Found:
+    """`framing` is that in which they will be decoded, if they fit the device."""
     kept = request.index
     match = find_again(kept, request) if kept and request.is_own else None
     if kept and match and (request.resumes or match.is_mostly_same(request.max_bad_share)):
@@ -239,14 +235,14 @@ def find_images(request: DataRequest, purpose: Purpose) -> Found:
     if kept and request.resumes and has_same_images(kept, today):  # under other names
         places = {name: getattr(today, name) for name in ("names", "sizes", "sources", "rows", "revision")}
         return Found(replace(kept, **places), found.splits)
-    return divided(found, request, purpose)
+    return divided(found, request, purpose, framing if framing and _fits_device(today, request, framing.side) else None)
 
 
-def divided(found: Found, request: DataRequest, purpose: Purpose) -> Found:
+def divided(found: Found, request: DataRequest, purpose: Purpose, framing: Framing | None = None) -> Found:
     """With its copies, its groups, what the request's model has seen, and any held-out images."""
     items = found.splits[0]
     check_depth([items[at] for at in spread(len(items), 64)], request.white_level, request.bands)
-    marks, copies = look_at(found.splits, found.index.revision, request.bands)
+    marks, copies = look_at(found.splits, found.index.revision, request.bands, framing)
     is_published = found.index.sources[0]["kind"] == "named"  # it keeps its protocol
     index = replace(found.index, marks=marks, groups=None if is_published else find_groups(copies, found.named_groups))
     seen = None if request.resumes else _seen_by(request, index, found.splits, is_published)
@@ -298,6 +294,7 @@ def _check_split(index: Index, data: str) -> None:
         )
 
 
+@patiently()
 def load_data(
     accelerator: Accelerator,
     request: DataRequest,
@@ -322,7 +319,8 @@ def load_data(
     `several_labels` accepts classes that are lists of labels.
     """
     purpose: Purpose = "few-shot" if few_shot else "training" if training else "scoring"
-    found = find_images(request, purpose) if accelerator.is_main_process else None
+    framing = Framing(side, crop_zoom or 1.0, resample, pad, request.white_level, stretch, centring, request.bands)
+    found = find_images(request, purpose, None if crop_zoom else framing) if accelerator.is_main_process else None
     if found and (labelled or few_shot):
         _check_labels(found, request.data, several_labels)
     if found and training and not request.resumes:  # only the main process knows whether it does
@@ -338,14 +336,14 @@ def load_data(
     if training:
         describe_split(index)
 
-    framing = Framing(side, crop_zoom or 1.0, resample, pad, request.white_level, stretch, centring, request.bands)
-    resident = crop_zoom is None and len(index.labels) * side * side * 3 / 2**30 <= request.max_device_gib
+    resident = crop_zoom is None and _fits_device(index, request, side)
     if resident and request.asked_for_workers:
         say_once(UNUSED_WORKERS)
-    fingerprint = index.fingerprint
-    key = digest(FORMAT_VERSION, index.revision, fingerprint, framing.key) if resident else None
-    with accelerator.local_main_process_first():  # the others then find the cache
-        splits = [_split(index, leaked, number, items, framing, key) for number, items in enumerate(found.splits)]
+    splits = []
+    for number, items in enumerate(found.splits):
+        path = decoded_path(index.revision, number, items, framing)
+        pixels, unread = decode(accelerator, items, framing, path) if resident else (None, {})
+        splits.append((replace(_split(index, leaked, number, items, framing), pixels=pixels), unread))
     train, train_faults = splits[0]
     val, val_faults = splits[-1]
     if held_out:
@@ -368,7 +366,7 @@ def load_data(
         revision=index.revision,
         held_out=held_out,
         unseen_classes=index.unseen_classes,
-        fingerprint=fingerprint,
+        fingerprint=index.fingerprint,
         trained=found.trained,
         index=index,
         undecided=found.undecided,
@@ -420,41 +418,14 @@ def load_unlabelled(
     return ImageSet(items, np.arange(len(items)), torch.zeros(len(items), dtype=torch.long), framing)
 
 
-def _split(
-    index: Index, leaked: np.ndarray, number: int, items: Items, framing: Framing, key: str | None
-) -> tuple[ImageSet, Unread]:
-    """With a `key` for the cache, it is decoded."""
+def _split(index: Index, leaked: np.ndarray, number: int, items: Items, framing: Framing) -> ImageSet:
     span = slice(index.first_split, None) if number else slice(index.first_split)
     images = ImageSet(items, np.arange(len(items)), torch.tensor(index.labels[span]), framing)
-    images = replace(images, groups=None if index.groups is None else index.groups[span], leaked=leaked[span])
-    if key is None:
-        return images, {}
-    pixels, unread = _decode(items, framing, f"{key}-{number}")
-    return replace(images, pixels=pixels), unread
+    return replace(images, groups=None if index.groups is None else index.groups[span], leaked=leaked[span])
 
 
-def _decode(items: Items, framing: Framing, key: str) -> tuple[Tensor, Unread]:
-    shape = (len(items), framing.side, framing.side, 3)
-    if isinstance(items, np.ndarray) and items.shape == shape:
-        return torch.from_numpy(np.ascontiguousarray(items)), {}
-    path = cache_dir() / "decoded" / f"{key}.npy"
-    cached = load_cached(path, shape)
-    if cached:
-        pixels = np.load(path)
-        wanted = cached.notes.get("bad", [])  # tried again, as a fault may pass
-    else:
-        pixels = np.zeros(shape, np.uint8)
-        wanted = range(len(items))
-
-    faults = {}
-    for index in tqdm(wanted, "decoding", leave=False, disable=rank() != 0 or None):
-        try:
-            pixels[index] = read_square(items[index], framing)
-        except BadImage as error:
-            faults[index] = error.name, error.reason
-    if not cached:
-        try_to_cache(path, pixels, {"bad": list(faults)})
-    return torch.from_numpy(pixels), faults
+def _fits_device(index: Index, request: DataRequest, side: int) -> bool:
+    return len(index.labels) * side * side * 3 / 2**30 <= request.max_device_gib
 
 
 def _without_bad(images: ImageSet, unread: Unread, share: float, training: bool) -> ImageSet:

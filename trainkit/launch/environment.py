@@ -5,15 +5,19 @@ hidden from it, and run/sharding.py applies torch's `fully_shard`.
 """
 
 import os
+import re
+import shutil
+import subprocess
 import sys
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+import joblib
 import psutil
 from accelerate.utils import parse_flag_from_env
 
-from trainkit.errors import UserError, say
+from trainkit.errors import UserError, blame, say
 
 # torch's name for each number, then Open MPI's and MPICH's.
 MPI_NAMES = {
@@ -41,15 +45,50 @@ HONOURED = {
 }
 
 
-def adopt_mpi_ranks() -> None:
-    """Give mpirun's numbers torch's names. Accelerate reads mpirun's own on CPUs only."""
-    found = {ours: os.environ[name] for ours, names in MPI_NAMES.items() for name in names if name in os.environ}
-    if "WORLD_SIZE" in os.environ or int(found.get("WORLD_SIZE", "1")) == 1:
+def adopt_ranks() -> None:
+    """Give mpirun's or srun's numbers torch's names. Accelerate reads mpirun's own on CPUs only."""
+    if "WORLD_SIZE" in os.environ:
         return
-    os.environ.update(found)
-    os.environ.setdefault("MASTER_PORT", "29500")
+    found = {ours: os.environ[name] for ours, names in MPI_NAMES.items() for name in names if name in os.environ}
+    if "LOCAL_RANK" not in found:  # srun sets some of MPI's variables, and mpirun may run inside a step of srun's
+        found |= _srun_ranks()
+    if int(found.get("WORLD_SIZE", "1")) == 1:
+        return
+    defaults = {"MASTER_PORT": found.pop("MASTER_PORT", "29500")}
     if found.get("LOCAL_WORLD_SIZE") == found["WORLD_SIZE"]:
-        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+        defaults["MASTER_ADDR"] = "127.0.0.1"
+    elif "SLURM_STEP_NODELIST" in os.environ and shutil.which("scontrol"):
+        command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+        if hosts := subprocess.run(command, capture_output=True, text=True).stdout.split():
+            defaults["MASTER_ADDR"] = hosts[0]
+    os.environ.update(defaults | dict(os.environ) | found)
+
+
+def _srun_ranks() -> dict[str, str]:
+    """Not by SLURM_NTASKS, which a plain command in a batch job inherits. With --pty, one task alone has the shell."""
+    env = os.environ
+    if int(env.get("SLURM_STEP_NUM_TASKS", "1")) == 1 or "SLURM_PTY_PORT" in env:
+        return {}
+    with blame("srun's tasks cannot be connected, as a variable of SLURM's is missing", KeyError, IndexError):
+        parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # as in 4(x2),3
+        counts = [count for count, nodes in parts for _ in range(int(nodes or 1))]
+        step = 100 * int(env.get("SLURM_JOB_ID", 0)) + int(env.get("SLURM_STEP_ID", 0))
+        return {
+            "WORLD_SIZE": env["SLURM_STEP_NUM_TASKS"],
+            "RANK": env["SLURM_PROCID"],
+            "LOCAL_WORLD_SIZE": counts[int(env["SLURM_NODEID"])],
+            "LOCAL_RANK": env["SLURM_LOCALID"],
+            "MASTER_PORT": str(20_000 + step % 9973),  # jobs may share a machine
+        }
+
+
+def local_processes() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def usable_cores(sharers: int = 1) -> int:
+    """Those that this process may use under a scheduler's binding or a container's quota, and at most its share."""
+    return max(1, min(joblib.cpu_count(), (os.cpu_count() or 1) // sharers))
 
 
 def in_notebook() -> bool:

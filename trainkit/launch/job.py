@@ -3,6 +3,8 @@
 import atexit
 import os
 import re
+import shutil
+import subprocess
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -10,18 +12,18 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import torch._functorch.config
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs, PartialState
 from accelerate.state import AcceleratorState
-from accelerate.utils import broadcast_object_list, parse_flag_from_env
+from accelerate.utils import broadcast_object_list, gather_object, parse_flag_from_env
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.errors import UserError, exit_on_error, say, say_once
-from trainkit.launch.environment import LAUNCHER, adopt_fsdp_config, shard_count
+from trainkit.launch.environment import LAUNCHER, adopt_fsdp_config, local_processes, shard_count
 from trainkit.launch.options import LaunchOptions, TrainOptions, compression_flag, flag
+from trainkit.launch.timeouts import SET_UP_MINUTES, limit_waits, patiently
 
-# The others wait in a barrier while one process downloads and decodes; NCCL's ten minutes are too few for that.
-TIMEOUT = timedelta(hours=2)
 WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 MEMORY_OPTIONS = ("val_batch_size", "chunk", "max_device_gib")
 
@@ -64,7 +66,7 @@ def accelerator_settings(
     backend = options.dist_backend if isinstance(options, TrainOptions) and options.dist_backend != "cgx" else None
     if cpu and backend == "nccl":
         say("note: nccl needs GPUs, so CPU processes use gloo")
-    group = InitProcessGroupKwargs(timeout=TIMEOUT)
+    group = InitProcessGroupKwargs(timeout=timedelta(minutes=options.timeout_minutes))  # for connecting
     group.backend = backend if processes > 1 and not cpu else None  # its constructor turns None into nccl
     ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
     if isinstance(options, TrainOptions) and options.quantization_bits != 32:
@@ -118,6 +120,13 @@ def compile_mode(mode: str, options: TrainOptions) -> str:
     return WITHOUT_CUDA_GRAPHS[mode]
 
 
+def allow_repeated_backward(accelerator: Accelerator) -> None:
+    """Call it before `prepare`. A compiled backward pass would otherwise reuse the memory that the next one needs."""
+    plugin = accelerator.state.dynamo_plugin
+    plugin.mode = WITHOUT_CUDA_GRAPHS.get(plugin.mode, plugin.mode)
+    torch._functorch.config.donated_buffer = False
+
+
 def _memory_advice(options: LaunchOptions, processes: int, training: bool, sharding: bool) -> str:
     """Only options that a run may change, so that the command with any of them resumes it."""
     fixes = []
@@ -139,13 +148,21 @@ def _memory_advice(options: LaunchOptions, processes: int, training: bool, shard
 
 def _runs_on_cpu(options: LaunchOptions, processes: int) -> bool:
     if options.cpu or parse_flag_from_env("ACCELERATE_USE_CPU"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Accelerate's save would ask each GPU for its random state
         return True
-    gpus = torch.cuda.device_count()
-    here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if 0 < gpus < here:
+    gpus = torch.cuda.device_count()  # from NVML, which also counts those that CUDA cannot use
+    if gpus and not torch.cuda.is_available():
         raise UserError(
-            f"{here} processes need {here} GPUs, and this machine has {gpus}: "
-            f"pass --num_processes {gpus} to accelerate launch, or --cpu to the script"
+            f"torch is built for CUDA {torch.version.cuda}, and cannot use the GPUs under NVIDIA's driver "
+            f"{_driver_version()}: update the driver, install a torch for an earlier CUDA, or give --cpu"
+        )
+    here = local_processes()
+    if 0 < gpus < here:
+        fix = f"pass --num_processes {gpus} to accelerate launch"
+        if "SLURM_STEP_NUM_TASKS" in os.environ and not LAUNCHER:
+            fix = f"give srun --gpus-per-node {here} and not --gpus-per-task"
+        raise UserError(
+            f"{here} processes need {here} GPUs, and this machine has {gpus}: {fix}, or --cpu to the script"
         )
     if gpus == 0 and processes > 1:
         # Without cpu=True Accelerate would start unconnected copies, each believing that it is alone.
@@ -154,8 +171,21 @@ def _runs_on_cpu(options: LaunchOptions, processes: int) -> bool:
     return not torch.accelerator.is_available()
 
 
+def _driver_version() -> str:
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(command, capture_output=True, text=True).stdout if shutil.which(command[0]) else ""
+    return answer.partition("\n")[0] or "(nvidia-smi shows its version)"
+
+
 def _precision(options: LaunchOptions, cpu: bool) -> str:
-    precision = options.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    configured = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    precision = options.mixed_precision or options._precision.replace("fp32", "no") or configured or "no"
+    if not (options.mixed_precision or options._precision or configured) and not cpu and torch.cuda.is_available():
+        precision = "bf16" if has_native_bf16(cpu) else "no"
+        if precision == "bf16":
+            say("note: this GPU has bf16, so it is used; --mixed-precision no runs in fp32")
+    elif not options.mixed_precision and configured not in (None, precision):
+        say(f"note: the run keeps the {options._precision} that it began with, whatever the launch config says")
     if precision == "fp16" and cpu:
         say("note: Accelerate has no fp16 on a CPU, so this runs in fp32")
         return "no"
@@ -163,7 +193,7 @@ def _precision(options: LaunchOptions, cpu: bool) -> str:
         say("note: before torch 2.14, fused optimisers on MPS ignore fp16's loss scale, so this runs in fp32")
         return "no"
     if precision == "bf16" and options.mixed_precision is None and not has_native_bf16(cpu):
-        say("note: the launch config asks for bf16, which this hardware would only emulate, so this runs in fp32")
+        say("note: the config or the run asks for bf16, which this hardware would only emulate, so this runs in fp32")
         return "no"
     return precision
 
@@ -183,6 +213,9 @@ def start_job(accelerator: Accelerator, options: LaunchOptions) -> None:
             "Accelerate state, with Accelerator(**accelerator_settings(options))"
         )
     atexit.register(PartialState().destroy_process_group)
+    limit_waits(SET_UP_MINUTES)
+    if not LAUNCHER and len(set(gather_object([options._words]))) > 1:  # srun and mpirun can give each its own
+        raise UserError("the processes of one job were given different flags: start independent runs as separate jobs")
     torch.manual_seed(options.seed)
     torch.backends.cudnn.benchmark = True
     if options.tf32 is not None:
@@ -197,6 +230,7 @@ def end_job(accelerator: Accelerator) -> None:
     for tracker in accelerator.trackers:
         tracker.finish()
     say_once.cache_clear()
+    limit_waits(SET_UP_MINUTES)
 
 
 def real_precision(accelerator: Accelerator) -> str:
@@ -208,8 +242,9 @@ Result = TypeVar("Result")
 
 def on_main(accelerator: Accelerator, function: Callable[..., Result], *args: Any) -> Result:
     """Call `function` on the main process alone, and give every process its result. The others wait for it."""
-    result = function(*args) if accelerator.is_main_process else None
-    return broadcast_object_list([result])[0]
+    with patiently():
+        result = function(*args) if accelerator.is_main_process else None
+        return broadcast_object_list([result])[0]
 
 
 def find_ddp(prepared: nn.Module) -> DistributedDataParallel | None:

@@ -60,15 +60,21 @@ class LaunchOptions:
     )
     seed: int = option(42, "the seed from which everything random follows", low=0, high=2**63 - 1)
     cpu: bool = option(False, "use the CPU even beside a GPU", "--no-cuda", free=True)
-    mixed_precision: Literal["no", "fp16", "bf16"] | None = option(None, "by default the launch config's")
+    mixed_precision: Literal["no", "fp16", "bf16"] | None = option(
+        None, "by default the run's, the launch config's, or bf16 on a GPU that has it"
+    )
     smoke: bool = option(False, "a tiny offline preset; other flags override it", free=True)
     _: KW_ONLY
     tf32: bool | None = option(None, "TF32 for a GPU's products; unset, only in convolutions", free=True)
+    timeout_minutes: float = option(
+        10.0, "how long to wait for another process in a step", above=0, high=1e5, free=True
+    )
 
     omitted: ClassVar[tuple[str, ...]] = ()  # the common options that a script has no use for, which get no flag
     # The layer and the value of each option that was merged. It is no field, and is never changed in place.
     _merged = dict[str, tuple[Layer, Any]]()  # noqa: RUF012
     _words = tuple[str, ...]()  # the flags that they were read from
+    _precision = ""  # that of the stored run which they continue
 
 
 @dataclass

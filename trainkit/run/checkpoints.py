@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import load, patch_environment
+from accelerate.utils import DynamoBackend, load, patch_environment
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.serialization import get_unsafe_globals_in_checkpoint
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainkit.compression.hook import load_residuals, save_residuals
 from trainkit.data.bad_images import Tally
-from trainkit.errors import UserError, blame, is_device_fault, one_line, say, say_once
+from trainkit.errors import UserError, blame, one_line, say, say_once
 from trainkit.launch.environment import shard_count
 from trainkit.launch.job import on_main
 from trainkit.old_runs import complete_progress
@@ -35,22 +35,26 @@ from trainkit.store.files import FORMAT_VERSION, checksum, publish, read_json, w
 DRAFTS = ".drafts"  # inside the run folder; whatever is in it is incomplete
 WEIGHTS_ONLY = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
 PLAIN_STATE = "keep tensors and plain values, or allow your own class with torch.serialization.add_safe_globals"
+# The system's words for it, and torch's, which reports only a failed stream.
+FULL_DISK = "No space left|quota exceeded|File too large|PytorchStreamWriter failed|unexpected pos|iostream error"
 STATE = "state.pt"  # `run.state`, in a checkpoint
 
 
 @contextmanager
 def drafting(run: Run, name: str) -> Iterator[Path]:
-    """Yields a folder to fill and then publish. A failed write removes it, and is reported with the disk's state."""
+    """Yields a folder to fill and then publish. A failure removes it."""
     draft = run.folder / DRAFTS / name
     try:
         draft.mkdir(parents=True, exist_ok=True)
         yield draft
     except (OSError, RuntimeError, SafetensorError) as error:
-        if is_device_fault(error):
+        may_be_full = re.search(FULL_DISK, str(error))
+        if isinstance(error, RuntimeError) and not may_be_full:
             raise
-        # torch reports a full disk as a failed stream, so the free space has to tell the story.
-        free = shutil.disk_usage(run.folder).free // 2**20
+        free = shutil.disk_usage(run.folder).free // 2**20 if may_be_full else 0
         shutil.rmtree(draft, ignore_errors=True)
+        if not may_be_full:
+            raise UserError(f"cannot write {name} in {run.folder}: {one_line(error)}") from error
         raise UserError(
             f"cannot write {name} in {run.folder}, with {free:,} MiB free ({one_line(error)}). If the disk or your "
             "quota is full, make room and run the same command: earlier checkpoints are whole"
@@ -193,6 +197,9 @@ def resume(run: Run, prepared: nn.Module, *others: nn.Module) -> None:
     compress_gradients(run, prepared)
     for net in (prepared, *others):
         set_up_ddp(run, net)
+        if run.accelerator.state.dynamo_plugin.backend != DynamoBackend.NO:
+            # The next compiled call of any model may write over a CUDA graph's outputs.
+            net.register_forward_hook(lambda _, __, outputs: tree_map_only(Tensor, Tensor.clone, outputs))
     if run.compression:  # that pass went through the hook
         run.compression.residuals.clear()
         run.compression.factors.clear()

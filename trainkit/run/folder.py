@@ -21,7 +21,7 @@ from trainkit.data.sets import ImageData
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.environment import command_with, script_name
 from trainkit.launch.job import end_job, on_main, real_precision
-from trainkit.launch.options import LaunchOptions, TrainOptions, defaults_of
+from trainkit.launch.options import LaunchOptions, Layer, TrainOptions, defaults_of, layer_of
 from trainkit.old_runs import has_identity, read_run_json
 from trainkit.run.accuracy import ANSWERS
 from trainkit.run.checkpoints import DRAFTS, drafting, list_checkpoints, step_of
@@ -31,7 +31,7 @@ from trainkit.run.forks import copy_from_parent, parent_checkpoint
 from trainkit.run.history import extended_history, parent_record
 from trainkit.run.metrics import headline, stream_rows
 from trainkit.run.micro_batches import keep_micro_batches, say_batch
-from trainkit.run.options import check_fork, check_same_run, request_of
+from trainkit.run.options import check_fork, check_same_run, first_precision, request_of
 from trainkit.run.outputs import claim_folder, release_folders
 from trainkit.run.replicas import check_weights
 from trainkit.run.sharding import gathered
@@ -200,6 +200,9 @@ def _say_changes(run: Run, stored: Mapping[str, Any]) -> None:
             "is laid out again over the new length, so the learning rate may jump, and the result is not that of "
             "a run with this length from the start"
         )
+    is_chosen = run.options.mixed_precision or run.options._precision or layer_of(run.options, "output_dir") > Layer.RUN
+    if not is_chosen and first_precision(stored) != real_precision(run.accelerator):  # it was found too late for that
+        raise UserError(f"this run began in {first_precision(stored)}: to keep that, add --output-dir {run.folder}")
     if stored["precision"] != real_precision(run.accelerator):
         say(f"note: this run was last launched in {stored['precision']}")
 

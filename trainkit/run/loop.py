@@ -22,6 +22,7 @@ from trainkit.errors import UserError, blame, say
 from trainkit.launch.devices import seed_generators, to_device
 from trainkit.launch.environment import LAUNCHER, command_with, script_name, shard_count
 from trainkit.launch.job import end_job
+from trainkit.launch.timeouts import SET_UP_MINUTES, limit_waits
 from trainkit.run.checkpoints import check_nothing_else_is_sharded, count_checkpointed, save_checkpoint
 from trainkit.run.metrics import headline, write_row
 from trainkit.run.micro_batches import EVALUATION, MicroBatches, batch_norms, has_sync_batch_norm, micro_batch_numbers
@@ -50,6 +51,7 @@ def steps(run: Run) -> Iterator[int]:
     hidden = None if accelerator.is_main_process else True  # None hides it only where there is no terminal
     number = micro_batch_numbers(run)[0]
     run.progress.gathers |= has_sync_batch_norm(run)
+    limit_waits(run.options.timeout_minutes)
     handlers = {kind: signal.signal(kind, note_signal) for kind in (signal.SIGTERM, signal.SIGINT)}
     try:
         for step in tqdm(left, initial=first - 1, total=run.total_steps, unit="step", leave=False, disable=hidden):
@@ -69,6 +71,7 @@ def steps(run: Run) -> Iterator[int]:
                 raise UserError(
                     "a step did not reach tk.end_step(run), so it was not logged or saved: call that in each"
                 )
+        limit_waits(SET_UP_MINUTES)
     finally:
         for kind, handler in handlers.items():
             signal.signal(kind, signal.SIG_DFL if handler is None else handler)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from accelerate.utils import DynamoBackend
 from torch import Tensor
 from torchvision.utils import make_grid
 
@@ -24,12 +23,9 @@ from trainkit.store.weights import unsharded
 
 def record(run: Run, **means: Tensor) -> None:
     """Note a micro-batch's mean of each metric. Micro-batches are equal in size, so the mean of these is exact."""
-    compiled = run.accelerator.state.dynamo_plugin.backend != DynamoBackend.NO
     for name, mean in means.items():
         mean = unsharded(mean)  # such as the norm of sharded gradients
-        # A CUDA graph writes its next outputs over these.
-        kept = mean.detach().clone() if compiled else mean.detach()
-        run.recorded.setdefault(name, {}).setdefault(run.progress.step, []).append(kept)
+        run.recorded.setdefault(name, {}).setdefault(run.progress.step, []).append(mean.detach())
 
 
 def collect(run: Run) -> None:

@@ -5,7 +5,7 @@ For a loss that needs more than its micro-batch, there is noise by example, othe
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -15,6 +15,7 @@ from accelerate import Accelerator
 from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainkit.errors import UserError, counted, exit_on_error, say, say_once
 from trainkit.launch.devices import generator_states, seed_generators, to_device
@@ -47,7 +48,7 @@ def batch_norms(run: Run) -> list[_BatchNorm]:
 class MicroBatches(list[Element], Generic[Element]):
     """A list. A loop over it gives each micro-batch the random stream that a process of its own would have.
 
-    Only the first updates batch norm's running statistics, since DDP keeps those of the first process.
+    Batch norm keeps the running statistics of the first, since DDP keeps those of the first process.
     """
 
     def __init__(self, run: Run, batches: list[Element], norms: list[_BatchNorm]) -> None:
@@ -64,23 +65,37 @@ class MicroBatches(list[Element], Generic[Element]):
         size = run.options.batch_size // (run.accelerator.num_processes * run.options.grad_accum)
         again = [self.loops] if self.loops else []  # a second loop over them gets other numbers
         self.loops += 1
-        tracking = [layer for layer in self.norms if layer.track_running_stats] if len(self) > 1 else []
-        try:
+        with ExitStack() as stack:
+            stack.callback(setattr, run, "place", None)
             for index, number in enumerate(self.numbers):
                 if index or again:  # `steps` has seeded the first
                     seed_generators(derive_seed(run.options.seed, "step", step, number, *again), device)
-                for layer in tracking:
-                    layer.track_running_stats = index == 0
+                if index == 1:
+                    stack.enter_context(_keeping_statistics(self.norms))
                 run.place = Place(repr((step, *again)), number * size, size)
                 before = None if index or run.progress.micro_batches_matter else generator_states(device)
                 yield self[index]
                 if before:
                     drew = before != generator_states(device)
                     run.progress.micro_batches_matter = drew or any(layer.training for layer in self.norms)
+
+
+@contextmanager
+def _keeping_statistics(norms: list[_BatchNorm]) -> Iterator[None]:
+    """Puts them back before an optimiser's step, and at the end. With tracking off, SyncBatchNorm fails in bf16."""
+    buffers = [buffer for layer in norms for buffer in layer.buffers(recurse=False)]
+    groups = [[each.data for each in buffers if each.dtype == dtype] for dtype in {each.dtype for each in buffers}]
+    kept = [torch._foreach_mul(group, 1) for group in groups]
+
+    def restore(*_: Any) -> None:
+        for group, values in zip(groups, kept, strict=True):
+            torch._foreach_copy_(group, values)
+
+    with register_optimizer_step_pre_hook(restore):
+        try:
+            yield
         finally:
-            run.place = None
-            for layer in tracking:
-                layer.track_running_stats = True
+            restore()
 
 
 def _last_launch(run: Run, checkpoints: list[Path]) -> dict[str, Any] | None:

@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from trainkit.data.loading import holds_a_set
 from trainkit.data.named import NAMES
 from trainkit.errors import UserError, exit_on_error
-from trainkit.launch.environment import adopt_mpi_ranks, script_arguments, script_name
+from trainkit.launch.environment import adopt_ranks, script_arguments, script_name
 from trainkit.launch.job import on_main
 from trainkit.launch.options import (
     DataOptions,
@@ -74,7 +74,7 @@ def parse_options(
     sys.excepthook = exit_on_error
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not be printable
-    adopt_mpi_ranks()
+    adopt_ranks()
     read_code()  # now, as the files may be edited while the data loads
     argv = script_arguments() if argv is None else list(map(str, argv))
     typed = typed_flags(kind, argv)
@@ -117,12 +117,20 @@ def parse_options(
     folder = (file | typed).get("dataset_dir")
     if folder and not was_typed(options, "data") and holds_a_set(Path(folder).expanduser()):
         options = merge_options(options, {Layer.RUN: {"data": folder}})
+    if isinstance(options, TrainOptions) and not (chosen.get("eval_only") or chosen.get("predict")):
+        run = None if source else own_run(options)
+        options._precision = first_precision(source or (read_run_json(run) if run else {}))
     if stored:  # before the script acts on a contradiction. Paths are judged later, by what they hold
         names = {*training_options(options), "smoke", *(["config"] if named else [])} & (file | typed).keys()
         _refuse(chosen["output_dir"], _changes(options, stored, names - {*DATA_PATHS, *first_inputs(options)}))
     elif source:  # whose values would win over another recipe's
         _refuse_fixed(_changes(options, source, {"recipe", *(["config"] if named else [])} & typed.keys()))
     return options
+
+
+def first_precision(stored: Values) -> str:
+    """That which a stored run began with. Empty for no run."""
+    return stored.get("history", [{}])[0].get("precision") or stored.get("precision", "")
 
 
 def _job_to_repeat(kind: type[Options], config: str | None) -> dict[str, Any] | None:
@@ -144,7 +152,7 @@ def _job_to_repeat(kind: type[Options], config: str | None) -> dict[str, Any] | 
     _check_script(path, values["script"])
     typed = [name for name, default in defaults_of(kind).items() if values.get(name, default) != default]
     request = {"directory": os.getcwd(), "values": values, "typed": typed}
-    return {"options": values, "asked": {}, "history": [{}], "request": request}
+    return {"options": values, "asked": {}, "history": [{}], "precision": values["precision"], "request": request}
 
 
 def _same_micro_batches(kind: type[Options], stored: Values) -> dict[str, int]:

@@ -23,6 +23,7 @@ from trainkit.launch.options import (
     merge_options,
     with_preset,
 )
+from trainkit.launch.timeouts import limit_waits
 from trainkit.old_runs import output_owners, read_run_json
 from trainkit.run.find import RUNS, as_word, command_digest, output_folder, same_place
 from trainkit.run.options import stored_values
@@ -42,6 +43,7 @@ def claim_output(accelerator: Accelerator, options: LaunchOptions, names: tuple[
     moved aside.
     """
     folder = output_folder(accelerator, options)
+    limit_waits(options.timeout_minutes)  # such a job's set-up ends here
     return on_main(accelerator, claim_folder, folder, names, command_digest(options), inputs)
 
 

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.environment import shard_count
+from trainkit.launch.timeouts import limit_waits
 
 ADAM_BYTES = 16  # for a parameter: its weight, its gradient and two moments
 
@@ -50,6 +51,7 @@ def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module
     replicas = accelerator.num_processes // shards
     shape = {"replicate": replicas, "shard": shards} if replicas > 1 else {"shard": shards}
     mesh = init_device_mesh(accelerator.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+    limit_waits()
 
     _tie_as_main(model)
     blocks = [block for block in blocks if not _shares_weights(block, model)]

@@ -152,14 +152,6 @@ def test_accumulation_turns_cuda_graphs_off(monkeypatch):
     assert tk.compile_mode("max-autotune", tk.TrainOptions(grad_accum=2)) == "max-autotune-no-cudagraphs"
 
 
-def test_a_compiled_models_metric_is_copied_before_its_buffer_is_used_again():
-    state = SimpleNamespace(dynamo_plugin=SimpleNamespace(backend="INDUCTOR"))
-    run = SimpleNamespace(accelerator=SimpleNamespace(state=state), recorded={})
-    tk.record(run, loss=(buffer := torch.tensor(1.0)))
-    buffer.zero_()
-    assert run.recorded["loss"] == [1]
-
-
 SETTINGS = "torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32, optimizer.defaults.get('fused')"
 
 

@@ -8,6 +8,7 @@ from trainkit.tasks.classification.backbones import (
     own_base,
     starting_model,
 )
+from trainkit.tasks.classification.crops import random_window, resized_crops
 from trainkit.tasks.classification.evaluation import (
     class_figures,
     gives_several,
@@ -35,3 +36,4 @@ __all__ += ["class_weights", "extract_features", "feature_sets", "filling_a_batc
 __all__ += ["images_to_score", "keep_base", "label_matrix", "label_names", "locate_pretrained", "names_of"]
 __all__ += ["open_pretrained", "own_base", "plot_confusion", "predict", "score", "shifted_views", "some_of_each"]
 __all__ += ["starting_model", "write_csv", "write_predictions"]
+__all__ += ["random_window", "resized_crops"]

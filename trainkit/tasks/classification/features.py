@@ -49,7 +49,7 @@ def extract_features(
     """
     rows = hashlib.sha256(images.rows.tobytes()).hexdigest()
     precision = real_precision(accelerator), torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-    name = digest(key, rows, images.framing.key, extractor.identity, precision)
+    name = digest(key, rows, images.framing.key, images.framing.draft_side, extractor.identity, precision)
     path = cache_dir() / "features" / f"{name}.npy"
 
     def read_cache() -> Tensor | None:

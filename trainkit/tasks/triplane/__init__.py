@@ -2,6 +2,7 @@
 
 from trainkit.tasks.triplane.camera_checks import judge_fit
 from trainkit.tasks.triplane.capture import read_capture
+from trainkit.tasks.triplane.colmap import in_colmap, posed_images
 from trainkit.tasks.triplane.depth_maps import SavedCameras, orbit_cameras, read_cameras, save_fit, shoot, with_photos
 from trainkit.tasks.triplane.eg3d_dataset import NOT_FOR_VIEWS, check_intrinsics, read_views, scene_views, warn_if_blind
 from trainkit.tasks.triplane.machine_checks import (
@@ -34,7 +35,13 @@ from trainkit.tasks.triplane.photos import (
     write_photos,
 )
 from trainkit.tasks.triplane.rays import Rays, find_stage, rays_of, warn_if_missing_the_box
-from trainkit.tasks.triplane.reconstruction import OUTPUTS, draw_cameras, load_colmap, publish_outputs, write_model
+from trainkit.tasks.triplane.reconstruction import (
+    OUTPUTS,
+    draw_cameras,
+    publish_outputs,
+    require_colmap,
+    write_transforms,
+)
 from trainkit.tasks.triplane.rendering import (
     Scene,
     colour_and_depth,
@@ -54,9 +61,10 @@ __all__ = ["GUIDED_SHARE", "NOT_FOR_VIEWS", "OUTPUTS", "GuidedRays", "Photo", "R
 __all__ += ["allreduce_bandwidth", "avoid_old_mps", "check_intrinsics", "clock", "colour_and_depth", "density_surface"]
 __all__ += ["depth_pixels", "describe_processes", "draw_cameras", "draw_orbit", "draw_views", "field_colours"]
 __all__ += ["find_inputs", "find_stage", "fused_surface", "gradients_are_means", "inputs_fingerprint", "is_video"]
-__all__ += ["judge_fit", "load_colmap", "measure_mesh", "on_every_process", "orbit_cameras", "orbit_pixels"]
+__all__ += ["judge_fit", "measure_mesh", "on_every_process", "orbit_cameras", "orbit_pixels", "require_colmap"]
 __all__ += ["own_gradients", "publish_outputs", "rays_of", "read_cameras", "read_capture", "read_photos", "read_video"]
 __all__ += ["read_views", "same_weights", "save_fit", "save_gif", "scene_of", "scene_views", "score_depths"]
 __all__ += ["score_views", "shoot", "shot_colours", "simplified", "sparse_depths", "traced_photos", "training_list"]
-__all__ += ["view_reading", "warn_if_blind", "warn_if_missing_the_box", "with_photos", "write_mesh", "write_model"]
+__all__ += ["view_reading", "warn_if_blind", "warn_if_missing_the_box", "with_photos", "write_mesh", "write_transforms"]
 __all__ += ["write_photos"]
+__all__ += ["in_colmap", "posed_images"]

@@ -1,16 +1,20 @@
 """A COLMAP model as frames, and the sparse points that each of its images shows."""
 
 import os
+import pickle
+import subprocess
+import sys
+import tempfile
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from models.triplane.poses import flipped, inverted
-from trainkit.errors import UserError, blame, import_extra
+from trainkit.errors import UserError, require_extra
 from trainkit.tasks.triplane.views import Frame, Sightings, mask_in
 
 MODEL_FOLDERS = (".", "sparse", "colmap/sparse")
@@ -18,6 +22,29 @@ IMAGE_FOLDERS = ("images", "images_2", "images_4", "images_8", "input", ".")
 PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
 FISHEYES = ("SIMPLE_FISHEYE", "FISHEYE", "SIMPLE_RADIAL_FISHEYE", "RADIAL_FISHEYE", "OPENCV_FISHEYE")
 RENAMED = {"f": ("fl_x", "fl_y"), "fx": ("fl_x",), "fy": ("fl_y",), "k": ("k1",)}
+
+
+class PosedImage(NamedTuple):
+    name: str
+    camera_model: str
+    size: tuple[int, int]
+    lens: dict[str, float]  # under COLMAP's names
+    cam_from_world: np.ndarray  # (3, 4)
+    point_ids: list[int]  # of the sparse points that it shows
+    points: np.ndarray | None  # (points, 2): where it shows them, in the camera's plane at z = 1
+
+
+def in_colmap(subject: str, function: str, *arguments: Any) -> Any:
+    """Call a function of colmap_process.py in a process of its own. `subject` begins the message if it fails."""
+    require_extra("pycolmap", "capture")
+    with tempfile.TemporaryDirectory() as scratch:
+        answer = Path(scratch, "answer")
+        command = [sys.executable, "-P", str(Path(__file__).with_name("colmap_process.py"))]
+        done = subprocess.run(command, input=pickle.dumps((function, arguments, answer)), capture_output=True)
+        if done.returncode:
+            lines = done.stderr.decode(errors="replace").strip().splitlines() or [f"exit code {done.returncode}"]
+            raise UserError(f"{subject}: {lines[-1][:400]}")
+        return pickle.loads(answer.read_bytes())
 
 
 def find_model(folder: Path) -> Path | None:
@@ -35,21 +62,16 @@ def find_model(folder: Path) -> Path | None:
     return None
 
 
-def placed_images(reconstruction: Any) -> list[Any]:
-    """pycolmap's images that have a pose, by name. Each keeps its model alive."""
-    return sorted((image for image in reconstruction.images.values() if image.has_pose), key=lambda image: image.name)
+def posed_images(model: Path) -> list[PosedImage]:
+    """By name."""
+    found = in_colmap(f"cannot read the COLMAP model {model}", "read_images", model)
+    return sorted((PosedImage(**fields) for fields in found), key=lambda image: image.name)
 
 
-def posed_images(model: Path) -> list[Any]:
-    pycolmap = import_extra("pycolmap", "capture")
-    with blame(f"cannot read the COLMAP model {model}", ValueError, RuntimeError, IndexError, MemoryError):
-        return placed_images(pycolmap.Reconstruction(model))
-
-
-def lens_settings(camera: Any) -> dict[str, Any]:
-    """Of a pycolmap camera, as in a transforms.json."""
-    model = camera.model.name
-    values = dict(zip(camera.params_info.split(", "), camera.params.tolist(), strict=True))
+def lens_settings(image: PosedImage) -> dict[str, Any]:
+    """As in a transforms.json."""
+    model = image.camera_model
+    values = image.lens
     is_rational = model == "FULL_OPENCV" and any(values[name] for name in ("k4", "k5", "k6"))
     if model not in (*PINHOLES, *FISHEYES) or is_rational:
         raise UserError(
@@ -57,25 +79,24 @@ def lens_settings(camera: Any) -> dict[str, Any]:
         )
     settings = {
         "camera_model": "OPENCV" if model in PINHOLES else "OPENCV_FISHEYE",
-        "w": camera.width,
-        "h": camera.height,
+        "w": image.size[0],
+        "h": image.size[1],
     }
     return settings | {key: value for name, value in values.items() for key in RENAMED.get(name, (name,))}
 
 
-def transform_matrix(image: Any) -> list[list[float]]:
-    """Of a pycolmap image: camera-to-world, with OpenGL's axes."""
-    pose = flipped(inverted(torch.from_numpy(np.array(image.cam_from_world().matrix()))))
+def transform_matrix(image: PosedImage) -> list[list[float]]:
+    """Camera-to-world, with OpenGL's axes."""
+    pose = flipped(inverted(torch.from_numpy(image.cam_from_world)))
     return [*pose.tolist(), [0.0, 0.0, 0.0, 1.0]]
 
 
-def _sightings(image: Any) -> Sightings | None:
-    if not (seen := image.get_observation_points2D()):
+def _sightings(image: PosedImage) -> Sightings | None:
+    if image.points is None:
         return None
-    flat = image.camera.cam_from_img(np.array([point.xy for point in seen]))
-    directions = F.normalize(F.pad(torch.from_numpy(flat), (0, 1), value=1), dim=1)
+    directions = F.normalize(F.pad(torch.from_numpy(image.points), (0, 1), value=1), dim=1)
     is_finite = directions.isfinite().all(1)
-    return Sightings(torch.tensor([point.point3D_id for point in seen]).long()[is_finite], directions[is_finite])
+    return Sightings(torch.tensor(image.point_ids).long()[is_finite], directions[is_finite])
 
 
 def read_colmap(model: Path) -> list[Frame]:
@@ -88,7 +109,7 @@ def read_colmap(model: Path) -> list[Frame]:
         raise UserError(f"none of the {len(images)} images of {model} is found: put them in images/, beside sparse/")
     frames = []
     for image in images:
-        settings = lens_settings(image.camera) | {"transform_matrix": transform_matrix(image)}
+        settings = lens_settings(image) | {"transform_matrix": transform_matrix(image)}
         mask = mask_in(folder / "masks", image.name) or mask_in(folder.parent / "masks", image.name)
         frames.append(Frame(folder / image.name, settings, model, mask, _sightings(image)))
     return frames

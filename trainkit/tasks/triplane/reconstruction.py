@@ -9,30 +9,22 @@ import torch
 
 from models.triplane.poses import flipped
 from models.triplane.stage import Stage, find_up
-from trainkit.errors import import_extra
+from trainkit.errors import require_extra
 from trainkit.store.files import publish, write_json
 from trainkit.store.pictures import new_figure, save_figure
-from trainkit.tasks.triplane.colmap import lens_settings, placed_images, transform_matrix
+from trainkit.tasks.triplane.colmap import PosedImage, lens_settings, transform_matrix
 from trainkit.tasks.triplane.transforms import OUR_MARK
 
 OUTPUTS = ("images", "masks", "colmap", "sparse_pc.ply", "cameras.png", "transforms.json")
 POINTS_DRAWN = 20_000
 
 
-def load_colmap(seed: int) -> Any:
-    pycolmap = import_extra("pycolmap", "capture")
-    pycolmap.logging.minloglevel = pycolmap.logging.FATAL  # we say ourselves what went wrong
-    pycolmap.set_random_seed(seed % 2**31)
-    return pycolmap
+def require_colmap() -> None:
+    require_extra("pycolmap", "capture")
 
 
-def write_model(model: Any, originals: dict[str, str], folder: Path) -> set[str]:
-    """Returns the names of the images that have a camera."""
-    (folder / "colmap" / "sparse" / "0").mkdir(parents=True)
-    model.write(folder / "colmap" / "sparse" / "0")  # a PLY file cannot say which photos show a point
-    model.export_PLY(folder / "sparse_pc.ply")
-    images = placed_images(model)
-    lenses = [lens_settings(image.camera) for image in images]
+def write_transforms(images: list[PosedImage], originals: dict[str, str], folder: Path) -> None:
+    lenses = list(map(lens_settings, images))
     is_shared = all(lens == lenses[0] for lens in lenses)
     top = lenses[0] if is_shared else {"camera_model": lenses[0]["camera_model"]}
     frames = []
@@ -43,7 +35,6 @@ def write_model(model: Any, originals: dict[str, str], folder: Path) -> set[str]
         frames.append(frame | ({} if is_shared else lens) | {"transform_matrix": transform_matrix(image)})
     content = {OUR_MARK: "accelerate-vision", **top, "ply_file_path": "sparse_pc.ply", "frames": frames}
     write_json(folder / "transforms.json", content)
-    return {image.name for image in images}
 
 
 def publish_outputs(work: Path, folder: Path) -> None:
@@ -55,14 +46,14 @@ def publish_outputs(work: Path, folder: Path) -> None:
             publish(work / name, folder / name)
 
 
-def draw_cameras(model: Any, path: Path) -> None:
+def draw_cameras(images: list[PosedImage], points: np.ndarray, colours: np.ndarray, path: Path) -> None:
     """The points in their colours and an arrow for each camera, from above and from the side."""
-    poses = flipped(torch.tensor([transform_matrix(image)[:3] for image in placed_images(model)], dtype=torch.float64))
+    poses = flipped(torch.tensor([transform_matrix(image)[:3] for image in images], dtype=torch.float64))
     axes = Stage(up=tuple(find_up(poses, torch.zeros(len(poses))).tolist())).axes().numpy()
     origins, forward = (poses[:, :, column].numpy() @ axes.T for column in (3, 2))
-    drawn = list(model.points3D.values())[:: 1 + model.num_points3D() // POINTS_DRAWN]
-    points = np.array([point.xyz for point in drawn]) @ axes.T
-    colours = np.array([point.color for point in drawn]) / 255
+    every = 1 + len(points) // POINTS_DRAWN
+    points = points[::every] @ axes.T
+    colours = colours[::every] / 255
     near = np.abs(points - origins.mean(0)).max(1) < 3 * np.ptp(origins, axis=0).max()
 
     figure = new_figure(11, 5.5)

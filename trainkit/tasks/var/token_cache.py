@@ -25,6 +25,7 @@ from trainkit.data.sets import ImageData, ImageSet
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.job import on_main
 from trainkit.launch.options import DataOptions
+from trainkit.launch.timeouts import patiently
 from trainkit.old_runs import NAMED_BY_FINGERPRINTS, link_token_cache
 from trainkit.seeds import generator
 from trainkit.store.cache import load_cached, save_cached, writable_or_temporary
@@ -101,6 +102,7 @@ class _Views(Dataset):
         return None
 
 
+@patiently()
 def cached_tokens(
     accelerator: Accelerator,
     data: ImageData,
