@@ -1,6 +1,6 @@
 """VAR's transformer (Tian et al. 2024, arXiv 2404.02905), under the official parameter names.
 
-It predicts all tokens of a scale at once, from the class and the coarser scales.
+It predicts all tokens of a scale at once, from the class and the coarser scales; or in groups, as var_groups.py says.
 Axes: b batch, l tokens, c width, h heads, e a head's width, z a code's width, v codes.
 """
 
@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from models.precision import full_precision
 from models.quantiser import SCALES
+from models.var_groups import Groups
 
 __all__ = ["VAR", "VARConfig"]
 
@@ -37,6 +38,7 @@ class VARConfig:
     patch_nums: tuple[int, ...] = SCALES["256"]
     vocab_size: int = 4096
     z_channels: int = 32
+    groups: int = 1  # in which a scale's tokens are sampled: the paper's 1, or 4
 
 
 def modulated_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
@@ -109,7 +111,7 @@ class Block(nn.Module):
 
 class VAR(nn.Module):
     lvl_1L: Tensor  # (1, l): each position's scale
-    attn_bias_for_masking: Tensor  # (1, 1, l, l): a position sees its own scale and the coarser ones
+    attn_bias_for_masking: Tensor  # (1, 1, l, l): a position sees its own group and the earlier ones
 
     def __init__(self, config: VARConfig) -> None:
         super().__init__()
@@ -121,8 +123,10 @@ class VAR(nn.Module):
         self.pos_start = nn.Parameter(torch.randn(1, self.lengths[0], width) / (3 * width) ** 0.5)
         self.pos_1LC = nn.Parameter(torch.randn(1, len(levels), width) / (3 * width) ** 0.5)
         self.register_buffer("lvl_1L", levels[None])
-        self.register_buffer("attn_bias_for_masking", torch.where(levels[:, None] >= levels, 0, -math.inf)[None, None])
-        self.word_embed = nn.Linear(config.z_channels, width)
+        self.groups = Groups(config.patch_nums, config.groups)
+        turns = self.groups.turns
+        self.register_buffer("attn_bias_for_masking", torch.where(turns[:, None] >= turns, 0, -math.inf)[None, None])
+        self.word_embed = nn.Linear(self.groups.codes_per_input * config.z_channels, width)
         self.class_emb = nn.Embedding(config.num_classes + 1, width)  # the last row is "no class"
         self.lvl_embed = nn.Embedding(len(self.lengths), width)
         self.shared_ada_lin = modulation(width, 6) if config.shared_aln else nn.Identity()
@@ -151,10 +155,10 @@ class VAR(nn.Module):
                 parameter.view(6, -1)[2:] *= aln
 
     def forward(self, labels: Tensor, inputs: Tensor, caches: Tensor | None = None, start: int = 0) -> Tensor:
-        """(b,) labels and (b, l, z) teacher input -> float32 logits of the first scale and those l positions.
+        """(b,) labels and l positions of `groups.teacher_input` -> float32 logits of the first scale and those.
 
-        The input may end after any scale. With `caches`, (depth, 2, b, h, all tokens, e), it is one scale: the one at
-        `start`, which for the first is empty.
+        The input may end after any scale. With `caches`, (depth, 2, b, h, all tokens, e), it is one group: the one at
+        `start` in `groups.order`, which for the first is empty.
         """
         condition = self.class_emb(labels)[:, None]
         with full_precision(inputs.device):
@@ -162,7 +166,8 @@ class VAR(nn.Module):
         if start == 0:
             x = torch.cat([condition + self.pos_start, x], 1)
         end = start + x.shape[1]
-        x = x + (self.lvl_embed(self.lvl_1L[:, start:end]) + self.pos_1LC[:, start:end])
+        positions = slice(end) if caches is None else self.groups.order[start:end]
+        x = x + (self.lvl_embed(self.lvl_1L[:, positions]) + self.pos_1LC[:, positions])
         mask = self.attn_bias_for_masking[:, :, :end, :end] if caches is None else None
         shared = self.shared_ada_lin(condition)
         for index, block in enumerate(self.blocks):

@@ -1,4 +1,4 @@
-"""Sampling images from VAR, one scale at a time. Axes: b batch, l tokens, v codes, p the side of the finest map."""
+"""Sampling images from VAR, a group at a time. Axes: b batch, l tokens, v codes, p the side of the finest map."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Sampling:
     top_k: int = 0
     top_p: float = 0.0
     more_smooth: bool = False  # mix codes by a Gumbel softmax instead of choosing one
-    cached: bool = True  # false runs all coarser scales again for each new one, and gives the same result
+    cached: bool = True  # false runs all earlier groups again for each new one, and gives the same result
 
 
 def filter_logits(logits: Tensor, top_k: int, top_p: float) -> Tensor:
@@ -40,6 +40,22 @@ def kept_tokens(keep: Tensor, patch_nums: Sequence[int]) -> Tensor:
     """(p, p), 1 where the source image stays -> (l,) bool. A 1x1 map is always kept."""
     maps = (F.interpolate(keep[None, None].float(), side, mode="bilinear") for side in patch_nums)
     return torch.cat([(each.flatten() > 0.5) | (each.numel() == 1) for each in maps])
+
+
+def choose_codes(
+    logits: Tensor, noise: Tensor, codebook: Tensor, settings: Sampling, progress: float
+) -> tuple[Tensor, Tensor]:
+    """The tokens and their vectors. `progress` goes from 0 at the first scale to 1 at the last."""
+    if settings.cfg:
+        labelled, unlabelled = logits.chunk(2)
+        logits = (1 + settings.cfg * progress) * labelled - settings.cfg * progress * unlabelled
+    logits = filter_logits(logits, settings.top_k, settings.top_p)
+    if not settings.more_smooth:
+        ids = draw(logits, noise)
+        return ids, codebook[ids]
+    noisy = (1 + progress) * logits - (-noise.clamp(min=1e-20).log()).log()
+    weights = (noisy / max(0.27 * (1 - 0.95 * progress), 0.005)).softmax(-1)
+    return weights.argmax(-1), (weights @ codebook).float()
 
 
 @torch.no_grad()
@@ -71,36 +87,33 @@ def sample(
         caches = torch.empty(shape, dtype=dtype, device=device)
 
     f_hat = torch.zeros(len(labels), config.z_channels, *[config.patch_nums[-1]] * 2, device=device)
-    inputs = torch.zeros(len(rows), 0, config.z_channels, device=device)
-    tokens = []
-    start = 0
+    tokens = torch.zeros(len(labels), sum(model.lengths), dtype=torch.long, device=device)
+    coarse = torch.zeros(*tokens.shape, config.z_channels, device=device)
+    codes = torch.zeros_like(coarse)
+    start = 0  # how many tokens have been sampled
     for scale, length in enumerate(model.lengths):
-        if scale:
-            new = quantiser.shrink(f_hat, scale).repeat(copies, 1, 1)
-            inputs = new if settings.cached else torch.cat([inputs, new], 1)
-        logits = model(rows, inputs, caches, start if settings.cached else 0)[:, -length:]
+        this_scale = slice(start, start + length)
+        coarse[:, this_scale] = quantiser.shrink(f_hat, scale)
         progress = scale / max(1, len(model.lengths) - 1)
-        if settings.cfg:
-            labelled, unlabelled = logits.chunk(2)
-            logits = (1 + settings.cfg * progress) * labelled - settings.cfg * progress * unlabelled
-        logits = filter_logits(logits, settings.top_k, settings.top_p)
-
         noise_shape = (length, config.vocab_size) if settings.more_smooth else (length,)
         noise = torch.stack([torch.rand(noise_shape, generator=stream) for stream in streams]).to(device)
-        if settings.more_smooth:
-            noisy = (1 + progress) * logits - (-noise.clamp(min=1e-20).log()).log()
-            weights = (noisy / max(0.27 * (1 - 0.95 * progress), 0.005)).softmax(-1)
-            ids = weights.argmax(-1)
-            vectors = (weights @ quantiser.embedding.weight).float()
-        else:
-            ids = draw(logits, noise)
-            vectors = quantiser.embedding(ids)
-        if given is not None:
-            kept = given[:, start : start + length]
-            ids = kept.where(kept >= 0, ids)
-            vectors = quantiser.embedding(ids).where(kept[..., None] >= 0, vectors)
-        f_hat = f_hat + quantiser.spread(vectors, scale)
-        start = start + length
-        tokens.append(ids)
+
+        for positions in model.groups.order[this_scale].split(model.groups.lengths[scale]):
+            if settings.cached:
+                inputs = model.groups(coarse, codes, positions if scale else slice(0))
+                logits = model(rows, inputs.repeat(copies, 1, 1), caches, start)
+            else:
+                inputs = model.groups(coarse, codes, slice(model.lengths[0], this_scale.stop))
+                logits = model(rows, inputs.repeat(copies, 1, 1))[:, positions]
+            own_noise = noise[:, positions - this_scale.start]
+            ids, vectors = choose_codes(logits, own_noise, quantiser.embedding.weight, settings, progress)
+            if given is not None:
+                kept = given[:, positions]
+                ids = kept.where(kept >= 0, ids)
+                vectors = quantiser.embedding(ids).where(kept[..., None] >= 0, vectors)
+            tokens[:, positions] = ids
+            codes[:, positions] = vectors
+            start += len(positions)
+        f_hat = f_hat + quantiser.spread(codes[:, this_scale], scale)
     model.train(training)
-    return torch.cat(tokens, 1), f_hat
+    return tokens, f_hat

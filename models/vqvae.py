@@ -145,7 +145,7 @@ class VQVAE(nn.Module):
     def forward(self, images: Tensor, noise: float = 0.0) -> tuple[Tensor, Quantised]:
         """Each image's f_hat gets Gaussian noise, of a random level up to `noise` times the batch's deviation.
 
-        A decoder that has learned to remove it also removes the errors of tokens that were sampled independently.
+        A decoder that has learned to remove it also removes the errors of sampled tokens.
         """
         quantised = self.encode(images)
         f_hat = quantised.f_hat

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 import trainkit as tk
 from models.muon import MuonAdamW
 from models.var import VAR, VARConfig
+from models.var_groups import Groups
 from models.var_recipe import Schedule, code_usage, image_metrics, objective, parameter_groups, token_losses
 from models.var_sampling import Sampling, sample
 from models.vqvae import VQVAE
@@ -39,6 +40,7 @@ from trainkit.tasks.var import (
     parse_scales,
     spell_scales,
     start_from,
+    stored_groups,
 )
 
 PRECISIONS = {0: "no", 1: "fp16", 2: "bf16"}
@@ -68,6 +70,9 @@ class Options(tk.TrainOptions):
     token_cache: str | None = option(None, "where those tokens go; implies --cache-crops 1 or more", free=True)
     # The model
     depth: int = option(16, "blocks and heads; the width is 64 times this", low=1, high=128)
+    groups: Literal[1, 4] = option(
+        1, "passes that sample a scale; by default 4 in the small recipes, or that of --init-from"
+    )
     saln: bool = option(False, "share one AdaLN layer between the blocks")
     anorm: bool = option(True, "L2-normalised attention")
     ini: float = option(-1.0, "deviation of the initial weights; below 0 it is 1 / sqrt(3 x width)")
@@ -105,7 +110,7 @@ class Options(tk.TrainOptions):
 
 
 SMOKE = dict(data="digits", depth=2, batch_size=64, epochs=3, tblr=1e-2, alng=0.1, mid_reso=1.0, eval_every=None)
-SMALL = dict(depth=2, optimizer="muon", mid_reso=1.0, shift=2, batch_size=16, max_steps=3200, eval_every=3200)
+SMALL = dict(depth=2, optimizer="muon", mid_reso=1.0, shift=2, batch_size=16, max_steps=4400, eval_every=4400)
 SMALL_GPU = SMALL | dict(depth=8, hflip=True, drop_path=0.1, twd=0.05, muon_lr=0.01)
 SMALL_GPU |= dict(batch_size=128, max_steps=30_000, eval_every=2000)
 RECIPES: dict[str, dict] = {"official": {}, "small": SMALL, "small-gpu": SMALL_GPU}
@@ -114,12 +119,14 @@ MUON_ADAMW_RATE = 3e-3  # of the other parameters at depth 2. It falls as the ro
 
 
 def recommendation(options: Options) -> dict[str, Any]:
-    """The recipe that suits the tokenizer, and a gentler Muon for weights that are trained already."""
+    """The recipe that suits the tokenizer, its groups, and a gentler Muon for weights that are trained already."""
     values: dict[str, Any] = dict(muon_lr=0.002) if options.init_from else {}
     side = light_tokenizer_side(options.vae or options.init_from)
     if side and not (options.smoke or tk.was_typed(options, "recipe")):
         is_cached = options.cache_crops or options.token_cache
         values |= dict(recipe="small", shift=0 if is_cached else max(1, side // 16))
+    if values.get("recipe", options.recipe) != "official" or options.init_from:
+        values["groups"] = stored_groups(options.init_from) if options.init_from else 4
     return values
 
 
@@ -200,6 +207,7 @@ def build_model(options: Options, vae: VQVAE, classes: tuple[str, ...]) -> VAR:
         patch_nums=vae.config.patch_nums,
         vocab_size=vae.config.vocab_size,
         z_channels=vae.config.z_channels,
+        groups=options.groups,
     )
     model = VAR(config)
     model.initialise(options.ini, options.hd, options.aln, options.alng)
@@ -247,23 +255,27 @@ def choose_sets(accelerator: Accelerator, options: Options, data: tk.ImageData, 
 
 
 @torch.no_grad()
-def tokenise(vae: VQVAE, batch: tk.Batch | TokenBatch, flip: bool = False, shift: int = 0) -> tuple[Tensor, Tensor]:
+def tokenise(
+    vae: VQVAE, groups: Groups, batch: tk.Batch | TokenBatch, flip: bool = False, shift: int = 0
+) -> tuple[Tensor, Tensor]:
     """The targets, and the teacher-forcing input. A shifted image's border is a reflection."""
     if isinstance(batch, TokenBatch):
         tokens = batch.tokens
     else:
         images = tk.crop_and_flip(batch.images, batch.noise, padding=shift, flip=flip, speedrun=shift > 0)
         tokens = vae.encode(images).tokens
-    return tokens, vae.quantize.teacher_input(tokens)
+    return tokens, groups.teacher_input(vae.quantize, tokens)
 
 
 @torch.no_grad()
-def evaluate(accelerator: Accelerator, net: nn.Module, vae: VQVAE, batches: Iterable[Any]) -> dict[str, float]:
+def evaluate(
+    accelerator: Accelerator, net: nn.Module, vae: VQVAE, groups: Groups, batches: Iterable[Any]
+) -> dict[str, float]:
     net.eval()
     rows = []
     counts = torch.zeros(vae.config.vocab_size, dtype=torch.long)
     for batch in batches:
-        tokens, inputs = tokenise(vae, batch)
+        tokens, inputs = tokenise(vae, groups, batch)
         logits = net(batch.labels, inputs)
         predictions = logits.argmax(-1)
         losses, _ = token_losses(logits, tokens)
@@ -337,7 +349,7 @@ def main(argv: list[str] | None = None) -> None:
         end = sum(lengths[: stage + 1])
 
         for batch in micro_batches:
-            tokens, inputs = tokenise(vae, batch, options.hflip, options.shift)
+            tokens, inputs = tokenise(vae, model.groups, batch, options.hflip, options.shift)
             tokens = tokens[:, :end]
             inputs = inputs[:, : end - lengths[0]]
             hidden = batch.noise[:, tk.Noise.DROP_LABEL] < options.cond_drop
@@ -361,7 +373,7 @@ def main(argv: list[str] | None = None) -> None:
             accelerator.scaler.update(scale.clamp(max=MAX_LOSS_SCALE))
 
         if batches := tk.evaluation_batches(run, val_loader):
-            scores = evaluate(accelerator, net, vae, batches)
+            scores = evaluate(accelerator, net, vae, model.groups, batches)
             tk.log_and_keep_best(run, scores, "vL_tail", higher_is_better=False, prefix="")
             if options.samples:  # on every process, as a sharded model needs them all
                 names = [model.config.classes[index % no_class] for index in range(options.samples)]

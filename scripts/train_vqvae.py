@@ -96,9 +96,10 @@ SMOKE |= dict(recipe="pixels", eval_every=None)
 SHARP = dict(perceptual=RESNET, perceptual_weight=1.0, adversarial=0.2, optimizer="muon")
 SMALL = dict(light=True, stride=4, vocab_size=256, z_channels=8, latent_noise=1.0, optimizer="muon")
 SMALL |= dict(projected=RESNET, adversarial_start=0.5, discriminator_lr=2e-3)
-SMALL |= dict(batch_size=16, max_steps=5000, eval_every=5000)
+SMALL |= dict(batch_size=16, max_steps=3000, eval_every=3000)
 SMALL_GPU = SMALL | dict(ch=64, res_blocks=2, vocab_size=1024, z_channels=16, hflip=True)
 SMALL_GPU |= dict(batch_size=128, max_steps=30_000, eval_every=5000, learning_rate=1e-3, discriminator_lr=1e-3)
+SHARPER = dict(latent_noise=0.5, projected_weight=0.2)  # for new runs of those two, as VAR's groups make fewer errors
 RECIPES: dict[str, dict] = {
     "pixels": {},
     "sharp": SHARP | dict(under_smoke=dict(perceptual=None)),  # which downloads nothing
@@ -114,7 +115,8 @@ def recommendation(options: Options) -> dict[str, Any]:
         return {}
     side = options.image_size or 32
     strides = [stride for stride, least in {4: 16, 8: 64, 16: 128}.items() if side % stride == 0 and side >= least]
-    return dict(recipe="small") if options.pn else dict(recipe="small", stride=max(strides, default=2))
+    values: dict[str, Any] = dict(recipe="small", **SHARPER)
+    return values if options.pn else values | dict(stride=max(strides, default=2))
 
 
 def read_options(argv: list[str] | None) -> Options:

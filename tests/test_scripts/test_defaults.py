@@ -17,9 +17,9 @@ def test_var_and_its_sampler_follow_the_default_tokenizer(tmp_path):
     launch("train_var.py", "--vae", tmp_path / "vae", "--samples", 0, *SHORT, tmp_path / "var")
     launch("sample_var.py", "--model", tmp_path / "var", "--samples", 1, "--output-dir", tmp_path / "out")
     assert options_of(tmp_path / "vae", "recipe", "stride") == ["small", 8]
-    assert options_of(tmp_path / "var", "recipe", "depth", "shift") == ["small", 2, 4]
+    assert options_of(tmp_path / "var", "recipe", "depth", "shift", "groups") == ["small", 2, 4, 4]
     settings = json.loads((tmp_path / "out" / "results.json").read_text())["settings"]
-    assert (settings["cfg"], settings["top_p"]) == ([4], 0.7)
+    assert (settings["cfg"], settings["top_p"]) == ([4], 0.96)
 
 
 def test_imagegpt_trains_with_muon_and_is_fine_tuned_more_gently(tmp_path):

@@ -15,7 +15,7 @@ ROWS = {
     "pretrain_imagegpt.py --optimizer muon": "--objective bert",
     "train_vqvae.py": "--hflip --revive-every 2 --lr 1e-3",
     "train_vqvae.py --recipe sharp": "--adversarial 1 --revive-every 0 --lr 1e-3",
-    "train_var.py": "--hflip --drop-path 0.2 --alng 1 --pg 0.8 --pg0 0 --ls 0.1 --tblr 2e-3 --samples 2",
+    "train_var.py": "--groups 4 --hflip --drop-path 0.2 --alng 1 --pg 0.8 --pg0 0 --ls 0.1 --tblr 2e-3 --samples 2",
     "train_var.py --optimizer muon": "--samples 0 --tlr 1e-3 --drop-path 0",
     "fit_triplane.py": "--warmup-steps 0 --lr 0.01",
     "train_meta.py": (

@@ -14,7 +14,21 @@ SHARDED = {"ACCELERATE_USE_FSDP": "true"}
 SHORT = ["--smoke", "--max-steps", 6, "--eval-every", 3, "--log-every", 1, "--samples", 2]
 RECOMPUTE = "--activation-checkpointing"
 RECIPES = {
-    "var": ["train_var.py", *SHORT, "--drop-path", 0.2, "--alng", 1, "--tclip", 0.1, "--tlr", 1e-3, RECOMPUTE],
+    "var": [
+        "train_var.py",
+        *SHORT,
+        "--groups",
+        4,
+        "--drop-path",
+        0.2,
+        "--alng",
+        1,
+        "--tclip",
+        0.1,
+        "--tlr",
+        1e-3,
+        RECOMPUTE,
+    ],
     "gpt": ["pretrain_imagegpt.py", *SHORT, "--warmup-steps", 2, "--resid-pdrop", 0.1, RECOMPUTE],
     "gpt-muon": ["pretrain_imagegpt.py", *SHORT, "--optimizer", "muon"],
 }

@@ -13,6 +13,7 @@ from trainkit.tasks.var.loading import (
     parse_scales,
     spell_scales,
     start_from,
+    stored_groups,
     stored_sampling,
 )
 from trainkit.tasks.var.loss_networks import LEAST_RESNET_SIDE, RESNET, load_first_stage, load_perceptual_loss
@@ -22,4 +23,4 @@ from trainkit.tasks.var.tokenizer_scores import scale_by_scale, score_tokenizer
 __all__ = ["LEAST_RESNET_SIDE", "RESNET", "SMOKE_TOKENIZER", "TokenBatch", "cached_tokens", "find_tokenizer"]
 __all__ += ["is_tokenizer_of", "is_training_checkpoint", "keep_tokenizer", "light_tokenizer_side", "load_first_stage"]
 __all__ += ["load_perceptual_loss", "load_var", "load_vqvae", "own_tokenizer", "parse_scales", "scale_by_scale"]
-__all__ += ["score_tokenizer", "spell_scales", "start_from", "stored_sampling"]
+__all__ += ["score_tokenizer", "spell_scales", "start_from", "stored_groups", "stored_sampling"]

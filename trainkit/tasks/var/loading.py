@@ -135,10 +135,10 @@ def is_training_checkpoint(name: str | None) -> bool:
 
 def start_from(source: VAR, model: VAR) -> str:
     """Copy a transformer's weights, with new class embeddings if the classes differ. Returns its fingerprint."""
-    for name in ("depth", "shared_aln", "attn_l2_norm", "patch_nums", "vocab_size", "z_channels"):
+    for name in ("depth", "groups", "shared_aln", "attn_l2_norm", "patch_nums", "vocab_size", "z_channels"):
         theirs, ours = getattr(source.config, name), getattr(model.config, name)
         if theirs != ours:
-            fix = "match its --depth, --saln, --anorm, --pn and --vae"
+            fix = "match its --depth, --groups, --saln, --anorm, --pn and --vae"
             raise UserError(f"--init-from has {name} {theirs}, and this run {ours}: {fix}")
     same_names = source.config.classes in ((), model.config.classes)  # an official file has no names
     same_count = source.config.num_classes == model.config.num_classes
@@ -170,6 +170,12 @@ def light_tokenizer_side(name: str | None) -> int | None:
                 config = load_model(folder, VQVAE).config
                 return config.image_size if config.light else None
     return None
+
+
+def stored_groups(name: str) -> int:
+    """Official weights have one."""
+    paths = [Path(name).expanduser() / place / "config.json" for place in ("model", ".")]
+    return next((read_json(path).get("groups", 1) for path in paths if path.is_file()), 1)
 
 
 def stored_sampling(name: str | None) -> dict[str, Any]:
@@ -204,4 +210,4 @@ def save_var(model: VAR, folder: Path, tokenizer: VQVAE) -> None:
     save_model(tokenizer, folder / "tokenizer")
 
     if tokenizer.config.light:  # docs/scoring.md has the measurement
-        write_json(folder / SAMPLING, {"cfg": [4.0], "top_p": 0.7})
+        write_json(folder / SAMPLING, {"cfg": [4.0], "top_p": 0.7 if model.config.groups == 1 else 0.96})
