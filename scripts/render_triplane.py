@@ -1,31 +1,40 @@
 #!/usr/bin/env python
-"""Render a fitted triplane scene as an upright orbit, and export it as a mesh.
+"""Render a fitted triplane scene, or the object in one photo, as an upright orbit, and export it as a mesh.
 
     python scripts/render_triplane.py --model runs/NAME --image-size 400
     python scripts/render_triplane.py --model runs/NAME --mesh glb
+    python scripts/render_triplane.py --model runs/NAME --photo mug.png --mesh glb
 
 It takes a fit of fit_triplane.py or of smoke_triplane.py. It writes orbit.gif, with colour beside depth, and with
---mesh mesh.ply or mesh.glb, whose vertices are in the coordinates of the cameras that were fitted.
+--mesh mesh.ply or mesh.glb, whose vertices are in the coordinates of the cameras that were fitted. A model of
+train_triplane.py takes a --photo with transparency or on a plain background, or a folder of them.
 """
 
+import math
+import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from accelerate import Accelerator
+from torch import Tensor
 from tqdm import tqdm
 
 import trainkit as tk
+from models.pixels import to_pixels
 from models.triplane.direct import Planes, PlanesConfig
 from models.triplane.model import Triplane
+from models.triplane.photo import PhotoToPlanes
+from models.triplane.stage import Stage
 from trainkit import option
 from trainkit.tasks.triplane import (
     SavedCameras,
     Scene,
     density_surface,
     field_colours,
+    framed_photo,
     fused_surface,
     measure_mesh,
     orbit_cameras,
@@ -33,6 +42,7 @@ from trainkit.tasks.triplane import (
     read_cameras,
     save_gif,
     scene_of,
+    scene_of_photo,
     shoot,
     shot_colours,
     simplified,
@@ -41,6 +51,8 @@ from trainkit.tasks.triplane import (
 )
 
 FUSED = dict(surface="fused", faces=30_000, texture_size=2048)  # the defaults that come with a fused surface
+OF_A_PHOTO = dict(image_size=128, mesh_resolution=96, faces=5000, texture_size=512)
+PHOTO_OPTIONS = ("azimuth", "elevation", "field_of_view", "keep_framing")
 MESH_OPTIONS = ("surface", "faces", "texture_size", "data")
 
 
@@ -63,6 +75,15 @@ class Options(tk.LaunchOptions):
         None, f"side of a .glb's texture; by default {FUSED['texture_size']} if it is fused", low=64, high=8192
     )
     data: str | None = option(None, "the fit's views, if they have moved; their photos colour a fused mesh")
+    photo: str | None = option(None, "for a model of train_triplane.py: an image of one object, or a folder of them")
+    azimuth: float | None = option(None, "degrees from the front, anticlockwise from above; by default unknown")
+    elevation: float | None = option(
+        None, "degrees by which its camera looks down; by default as in training", low=-89, high=89
+    )
+    field_of_view: float | None = option(
+        None, "degrees across it, once it is framed; by default as in training", low=1, high=80
+    )
+    keep_framing: bool = option(False, "do not centre and scale the object as the training views were")
 
 
 SMOKE = dict(image_size=32, frames=8, mesh_resolution=32)
@@ -73,18 +94,21 @@ def read_options(argv: list[str] | None) -> Options:
     if options.mesh not in (None, "ply", "glb"):
         raise tk.UserError(f"--mesh takes ply or glb, not {options.mesh}; --output-dir says where it goes")
     for name in MESH_OPTIONS:
-        if getattr(options, name) and not options.mesh:
+        if tk.was_typed(options, name) and not options.mesh:
             raise tk.UserError(f"{tk.flag(name)} needs --mesh")
-    if options.texture_size and options.mesh != "glb":
+    for name in PHOTO_OPTIONS:
+        if tk.was_typed(options, name) and not options.photo:
+            raise tk.UserError(f"{tk.flag(name)} needs --photo")
+    if tk.was_typed(options, "texture_size") and options.mesh != "glb":
         raise tk.UserError("--texture-size needs --mesh glb, as a .ply has its colours on the vertices")
-    return options
+    return tk.merge_options(options, {tk.Layer.PRESET: OF_A_PHOTO}) if options.photo else options
 
 
-def load(options: Options) -> Planes | Triplane:
+def load(options: Options) -> Planes | Triplane | PhotoToPlanes:
     if options.model:
-        return tk.load_model(options.model, Planes, Triplane)  # type: ignore[return-value]
+        return tk.load_model(options.model, Planes, Triplane, PhotoToPlanes)  # type: ignore[return-value]
     if not options.smoke:
-        raise tk.UserError("give --model: a run of fit_triplane.py, or a fit of smoke_triplane.py")
+        raise tk.UserError("give --model: a run of fit_triplane.py or train_triplane.py, or a fit of smoke_triplane.py")
     tk.say("note: --smoke without --model uses an untrained model")
     return Planes(PlanesConfig(resolution=16, samples=16))
 
@@ -107,6 +131,50 @@ def make_mesh(options: Options, scene: Scene, saved: SavedCameras | None, device
     return measure_mesh(mesh, saved.held_points if saved else None, scene.stage.distance)
 
 
+def read_photos(options: Options, model: PhotoToPlanes) -> dict[str, Tensor]:
+    """Framed, and by the folder that each one's output goes to. A single photo's has no folder of its own."""
+    if not options.photo:
+        raise tk.UserError("this model makes its scene from a photo: give --photo IMAGE")
+    path = Path(options.photo).expanduser()
+    images = tk.load_unlabelled(options.photo, 1)
+    files = [Path(str(images.items[row])) for row in images.rows]
+    fill = None if options.keep_framing else model.config.fill
+    names = [tk.folder_name(os.path.relpath(file, path)) if path.is_dir() else "" for file in files]
+    return {name: framed_photo(file, model.config.image_size, fill) for name, file in zip(names, files, strict=True)}
+
+
+def scene_from(options: Options, model: PhotoToPlanes, photo: Tensor) -> Scene:
+    elevation = model.config.elevation if options.elevation is None else math.radians(options.elevation)
+    distance = model.config.distance
+    if options.field_of_view:
+        distance = 1 / math.tan(math.radians(options.field_of_view) / 2)
+    azimuth = math.radians((options.azimuth or 0) - 90)  # the front is towards -y
+    sway = 0.5 if options.orbit == "sway" else math.pi
+    stage = Stage(distance=distance, elevation=elevation, azimuth=azimuth, sway=sway, view=1 / distance)
+    return scene_of_photo(model, photo, stage, is_aligned=options.azimuth is not None)
+
+
+def write_scene(
+    accelerator: Accelerator, options: Options, scene: Scene, saved: SavedCameras | None, folder: Path
+) -> dict:
+    """The orbit, and any mesh, whose metrics it returns."""
+    side = options.image_size
+    loader = accelerator.prepare(tk.index_loader(accelerator, options.frames, accelerator.num_processes))
+    rows = []
+    for frame in tqdm(loader, unit="frame", leave=False, disable=not accelerator.is_main_process or None):
+        with accelerator.autocast():
+            picture = scene.picture(int(frame), options.frames, side)
+        row = [each[None].float().contiguous() for each in picture[:3]]
+        rows.append([each.cpu() for each in accelerator.gather_for_metrics(row)])
+    colour, depth, opacity = map(torch.cat, zip(*rows, strict=True))
+    tk.on_main(accelerator, save_gif, orbit_pixels(colour, depth, opacity, side), folder / "orbit.gif")
+    if not options.mesh:
+        return {}
+    return tk.on_main(
+        accelerator, make_mesh, options, scene, saved, accelerator.device, folder / f"mesh.{options.mesh}"
+    )
+
+
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> None:
     # Set-up, and the model
@@ -119,29 +187,31 @@ def main(argv: list[str] | None = None) -> None:
     if options.data and not (saved and is_fused):
         raise tk.UserError("--data colours a surface that is fused from a fit's saved cameras, and this one is not")
     options = tk.with_preset(options, FUSED) if is_fused else options
-    scene = scene_of(model, None if options.orbit is None else options.orbit == "turn")
-    mesh = [f"mesh.{options.mesh}"] if options.mesh else []
     fingerprint = tk.model_fingerprint(model)
-    folder = tk.claim_output(accelerator, options, ("orbit.gif", "results.json", *mesh), fingerprint)
+    outputs = ("orbit.gif", *([f"mesh.{options.mesh}"] if options.mesh else []))
+    results: dict[str, Any] = {"frames": options.frames}
 
-    # The orbit
-    side = options.image_size
-    loader = accelerator.prepare(tk.index_loader(accelerator, options.frames, accelerator.num_processes))
-    rows = []
-    for frame in tqdm(loader, unit="frame", leave=False, disable=not accelerator.is_main_process or None):
-        with accelerator.autocast():
-            picture = scene.picture(int(frame), options.frames, side)
-        row = [each[None].float().contiguous() for each in picture[:3]]
-        rows.append([each.cpu() for each in accelerator.gather_for_metrics(row)])
-    colour, depth, opacity = map(torch.cat, zip(*rows, strict=True))
-    tk.on_main(accelerator, save_gif, orbit_pixels(colour, depth, opacity, side), folder / "orbit.gif")
+    # A fitted scene
+    if not isinstance(model, PhotoToPlanes):
+        if options.photo:
+            raise tk.UserError("--photo needs a model of train_triplane.py, and this is a fit of one scene")
+        scene = scene_of(model, None if options.orbit is None else options.orbit == "turn")
+        folder = tk.claim_output(accelerator, options, (*outputs, "results.json"), fingerprint)
+        results |= write_scene(accelerator, options, scene, saved, folder)
+        tk.finish_job(accelerator, options, folder, results, model=fingerprint)
+        return
 
-    # The mesh
-    results = {"frames": options.frames}
-    for name in mesh:
-        path = Path(folder, name)
-        results |= tk.on_main(accelerator, make_mesh, options, scene, saved, accelerator.device, path)
-    tk.finish_job(accelerator, options, folder, results, model=fingerprint)
+    # Or one from each photo
+    photos = read_photos(options, model)
+    inputs = tk.digest(fingerprint, [photo.sum().item() for photo in photos.values()])
+    names = (*outputs, "photo.png") if "" in photos else tuple(photos)
+    folder = tk.claim_output(accelerator, options, (*names, "results.json"), inputs)
+    for name, photo in photos.items():
+        tk.save_image(to_pixels(2 * photo[:3] - 1), folder / name / "photo.png")
+        scene = scene_from(options, model, photo.to(accelerator.device))
+        metrics = write_scene(accelerator, options, scene, None, folder / name)
+        results |= {name: metrics} if name else metrics
+    tk.finish_job(accelerator, options, folder, results | {"examples": len(photos)}, model=fingerprint)
 
 
 if __name__ == "__main__":

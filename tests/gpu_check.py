@@ -49,7 +49,7 @@ def task_check(root, name, jobs, *flags, launcher=(), **env):
     launches = []
     for job in jobs:
         words = [*launcher, SCRIPTS / f"{job.script}.py", *smoke_flags(job, root / name)]
-        words += [] if job.script == "pose_photos" else flags  # which runs on the CPU alone
+        words += [] if job.script in ("pose_photos", "render_meshes") else flags  # which run on the CPU alone
         launches += stop_and_resume(words) if job.trains else [Launch(words)]
     return Check(name, launches, tuple(env.items()), alone=bool(launcher))
 
@@ -63,7 +63,7 @@ def one_hour_recipe(root):
 
 
 def all_checks(root, gpus):
-    cifar, imagegpt, var, meta, triplane, finetune, _ = TASKS
+    cifar, imagegpt, var, meta, triplane, finetune, objects, _ = TASKS
     tasks = dict(cifar=cifar, imagegpt=imagegpt, var=var, meta=meta, triplane=triplane)
     bf16, fp16 = ("--mixed-precision", "bf16"), ("--mixed-precision", "fp16")
     compiled = dict(ACCELERATE_DYNAMO_BACKEND="inductor")
@@ -71,6 +71,7 @@ def all_checks(root, gpus):
     var_alone = [var[1]._replace(needs=())]
     template = [SCRIPTS / "template.py", "--smoke", "--output-dir"]
     precision = "bf16" if torch.cuda.is_available() and torch.cuda.is_bf16_supported(False) else "fp32"
+    full_size = [SCRIPTS / "train_triplane.py", "--recipe", "gpu", "--encoder", "", "--max-steps", 3]
     vectors = ["-m", "pytest", "-q", *TESTS.rglob("test_*_reference.py"), *TESTS.rglob("test_codec.py")]
 
     checks = [task_check(root, f"{name}-bf16", jobs, *bf16) for name, jobs in tasks.items()]
@@ -78,6 +79,8 @@ def all_checks(root, gpus):
     checks += [task_check(root, f"{name}-fp16", jobs, *fp16) for name, jobs in tasks.items()]
     checks += [
         task_check(root, "finetune", finetune[:1], *bf16, "--mixup", 0.2, "--ema", 0.9, "--rand-augment", 9),
+        task_check(root, "photo-to-planes", objects, *bf16),
+        Check("photo-to-planes-gpu", [Launch([*full_size, "--output-dir", root / "photo-to-planes-gpu"])]),
         one_hour_recipe(root / "var-small-gpu"),
         task_check(root, "streamed", cifar[:1], *bf16, "--max-device-gib", 0, "--workers", 2),
         task_check(root, "accumulation", var_alone, *fp16, "--grad-accum", 2, "--activation-checkpointing"),

@@ -19,11 +19,12 @@ from typing import NamedTuple
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 AT_ONCE = min(os.cpu_count() or 1, 4)  # so that a laptop's memory holds them
 FAILED = "FAILED"
-HAS_COLMAP = bool(find_spec("pycolmap"))  # which some platforms lack
+HAS_COLMAP = bool(find_spec("pycolmap"))  # some platforms lack these two
+HAS_EMBREE = bool(find_spec("embreex"))
 
 
 class Job(NamedTuple):
-    name: str  # the script, and after a + the recipe
+    name: str  # the script, and after a + the recipe, or photo
     figure: str  # the key of its results to show
     needs: tuple = ()  # the flag by which it takes an earlier job's folder, and that job
 
@@ -57,6 +58,11 @@ TASKS = [
         Job("render_triplane", "frames", ("--model", "fit_triplane")),
     ],
     [Job("finetune_classifier", "accuracy"), Job("cross_validate", "accuracy")],
+    [
+        *([Job("render_meshes", "objects")] if HAS_EMBREE else []),
+        Job("train_triplane", "psnr", ("--data", "render_meshes") if HAS_EMBREE else ()),
+        *([Job("render_triplane+photo", "frames", ("--model", "train_triplane"))] if HAS_EMBREE else []),
+    ],
     [Job("template", "accuracy")],
 ]
 
@@ -71,8 +77,11 @@ def smoke_flags(job, root):
     folders = dict([job.needs] if job.needs else [])
     folders.setdefault("--output-dir", job.name)
     recipe = job.name.partition("+")[2]
+    extra = ["--recipe", recipe] if recipe else []
+    if recipe == "photo":
+        extra = ["--photo", str(root / "render_meshes/box0_ply/images/000.png"), "--mesh"]
     paths = (word for flag, name in folders.items() for word in (flag, str(root / name)))
-    return ["--smoke", *(["--recipe", recipe] if recipe else []), *paths]
+    return ["--smoke", *extra, *paths]
 
 
 def run(script, *flags):
@@ -90,13 +99,13 @@ def run_task(jobs, root):
     for job in jobs:
         flags, start = smoke_flags(job, root), time.monotonic()
         if not run(job.script, *flags):
-            return [*rows, f"{job.name:<21}{FAILED}"]
+            return [*rows, f"{job.name:<23}{FAILED}"]
         folder = Path(flags[-1])
         name = "meta_train_scores.json" if job.script == "meta_train_score" else "results.json"
         value = json.loads((folder / name).read_text())[job.figure]
         shown = f"{sum(value.values())} of {len(value)}" if job.figure == "checks" else f"{value:.4g}"
         pictures = next(chain(folder.glob("*.png"), folder.glob("*.gif")), folder / "pictures")
-        rows.append(f"{job.name:<21}{f'{job.figure} {shown}':<19}{time.monotonic() - start:>4.0f} s  {pictures}")
+        rows.append(f"{job.name:<23}{f'{job.figure} {shown}':<19}{time.monotonic() - start:>4.0f} s  {pictures}")
     return rows
 
 
@@ -107,7 +116,7 @@ def main():
         rows = list(chain.from_iterable(pool.map(partial(run_task, root=root), TASKS)))
     recipes = root / "train_cifar", root / "train_cifar+fast"
     compared = run("compare_runs", *recipes, "--output-dir", root / "compare_runs")
-    print(f"\n{'script':<21}{'result':<19}{'time':>6}  pictures", *rows, sep="\n")
+    print(f"\n{'script':<23}{'result':<19}{'time':>6}  pictures", *rows, sep="\n")
     if not compared or any(row.endswith(FAILED) for row in rows):
         sys.exit("error: a script failed, and its output is above")
 

@@ -30,6 +30,7 @@ ON_FOUR = ("train_cifar.py", "train_vqvae.py --recipe sharp")
 MORE_ROWS = {
     "train_meta.py -mc tf": "-o tf_dropout=0.2",
     "train_meta.py -mc oml": "-o optim=SGD|optim_args.lr=0.1",  # whose gradients are of the second order
+    "train_triplane.py": "--fine-samples 4",
     "smoke_triplane.py": "--image-size 8 --patch 1 --rays 8",
     "train_vqvae.py --recipe small": "--revive-every 0 --lr 1e-3",
     "../examples/flow_matching.py": "",

@@ -49,12 +49,12 @@ def try_to_cache(path: Path, array: np.ndarray, notes: dict[str, Any]) -> None:
         say_once(f"note: {path.parent} cannot be written, so the next launch does this work again")
 
 
-def load_cached(path: Path, shape: tuple[int, ...]) -> Cached | None:
+def load_cached(path: Path, shape: tuple[int, ...] | None = None) -> Cached | None:
     """None if it is absent or damaged."""
     with suppress(Exception):  # a damaged header can fail anywhere in NumPy's reader
         array = np.load(path, mmap_mode="r")
         notes = json.loads(path.with_suffix(".json").read_bytes()) if path.with_suffix(".json").exists() else {}
-        if array.shape == shape and (not notes or notes["checksum"] == spot_checksum(path)):
+        if shape in (None, array.shape) and (not notes or notes["checksum"] == spot_checksum(path)):
             return Cached(array, notes)
     return None
 

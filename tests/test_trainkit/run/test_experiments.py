@@ -121,7 +121,16 @@ def test_a_fork_that_cannot_go_on_is_refused(parent, tmp_path, flags, cause):
 
 
 @pytest.mark.parametrize(
-    "script", ["train_var", "train_vqvae", "pretrain_imagegpt", "train_meta", "finetune_classifier", "fit_triplane"]
+    "script",
+    [
+        "train_var",
+        "train_vqvae",
+        "pretrain_imagegpt",
+        "train_meta",
+        "finetune_classifier",
+        "fit_triplane",
+        "train_triplane",
+    ],
 )
 def test_every_trainer_is_forked_and_repeated_to_the_same_bits(tmp_path, script):
     script = f"{script}.py"

@@ -16,6 +16,7 @@ from trainkit.tasks.triplane.machine_checks import (
     same_weights,
 )
 from trainkit.tasks.triplane.mesh_files import write_mesh
+from trainkit.tasks.triplane.mesh_views import find_meshes, read_solid, rendering_workers, write_views
 from trainkit.tasks.triplane.meshes import (
     density_surface,
     field_colours,
@@ -24,6 +25,9 @@ from trainkit.tasks.triplane.meshes import (
     shot_colours,
     simplified,
 )
+from trainkit.tasks.triplane.object_batches import ObjectBatch, ScoredObjects, TrainingObjects, retrieval_errors
+from trainkit.tasks.triplane.object_views import framed_photo
+from trainkit.tasks.triplane.objects import Objects, load_objects, typical_view
 from trainkit.tasks.triplane.photos import (
     Photo,
     find_inputs,
@@ -51,6 +55,7 @@ from trainkit.tasks.triplane.rendering import (
     orbit_pixels,
     save_gif,
     scene_of,
+    scene_of_photo,
     score_views,
 )
 from trainkit.tasks.triplane.sparse import GUIDED_SHARE, GuidedRays, score_depths, sparse_depths
@@ -66,5 +71,6 @@ __all__ += ["own_gradients", "publish_outputs", "rays_of", "read_cameras", "read
 __all__ += ["read_views", "same_weights", "save_fit", "save_gif", "scene_of", "scene_views", "score_depths"]
 __all__ += ["score_views", "shoot", "shot_colours", "simplified", "sparse_depths", "traced_photos", "training_list"]
 __all__ += ["view_reading", "warn_if_blind", "warn_if_missing_the_box", "with_photos", "write_mesh", "write_transforms"]
-__all__ += ["write_photos"]
-__all__ += ["in_colmap", "posed_images"]
+__all__ += ["ObjectBatch", "Objects", "ScoredObjects", "TrainingObjects", "find_meshes", "framed_photo", "in_colmap"]
+__all__ += ["load_objects", "posed_images", "read_solid", "rendering_workers", "retrieval_errors", "scene_of_photo"]
+__all__ += ["typical_view", "write_photos", "write_views"]

@@ -17,8 +17,9 @@ from models.pixels import psnr, ssim, to_pixels
 from models.triplane.cameras import camera_rays, frontal_camera, orbit_path
 from models.triplane.direct import Planes
 from models.triplane.model import Triplane, TriplaneConfig, Views
+from models.triplane.photo import PhotoToPlanes
 from models.triplane.render import draws, render
-from models.triplane.stage import Stage, orbit_rays
+from models.triplane.stage import Stage, orbit_camera, orbit_rays
 from trainkit.store.files import replacing
 from trainkit.store.pictures import plot_captioned
 
@@ -108,6 +109,31 @@ def _of_vit(model: Triplane, full_turn: bool | None) -> Scene:
         picture,
         density=lambda points: field(half * points[None] @ axes)[0][0],
         colour=lambda points, _: field(half * points[None] @ axes)[1][0],
+        to_world=stage.to_world,
+        stage=stage,
+        cast=cast,
+    )
+
+
+@torch.no_grad()
+def scene_of_photo(model: PhotoToPlanes, photo: Tensor, stage: Stage, is_aligned: bool) -> Scene:
+    """The photo's camera is the first of the stage's orbit."""
+    pose = orbit_camera(stage, 0, 1)[0].to(photo.device)
+    field = model.field(photo[None], pose[None], photo.new_tensor([is_aligned]))
+
+    def trace(origins: Tensor, directions: Tensor) -> Picture:
+        seen = model.cast(field, origins[None], directions[None])
+        colour, depth, opacity = (each[0] for each in seen[:3])
+        return Picture(colour + 1 - opacity[:, None], depth, opacity, origins + depth[:, None] * directions)
+
+    def cast(origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        seen = trace(origins, directions)
+        return seen.colour, torch.where(seen.opacity > 0.5, seen.depth, math.inf)
+
+    return Scene(
+        lambda frame, frames, side: trace(*(each.to(photo.device) for each in orbit_rays(stage, frame / frames, side))),
+        density=lambda points: field(points[None])[0][0],
+        colour=lambda points, _: field(points[None])[1][0],
         to_world=stage.to_world,
         stage=stage,
         cast=cast,

@@ -63,6 +63,7 @@ class View(NamedTuple):
     name: str = ""
     mask: Tensor | None = None  # (height, width): false where a pixel is to be left out
     sightings: Sightings | None = None
+    frame: "Frame | None" = None  # where it was listed
 
 
 class Frame(NamedTuple):
@@ -108,7 +109,7 @@ def _view(frame: Frame, name: str, image: Image.Image, longest: int, reading: Vi
         turns = QUARTER_TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1), 0)
     pixels = torch.from_numpy(np.array(image.resize((width, height), Image.Resampling.BOX)))
     mask = torch.from_numpy(read_mask(frame.mask, (width, height))) if frame.mask else None
-    return View(pixels, pose, lens, turns, name, mask, frame.sightings)
+    return View(pixels, pose, lens, turns, name, mask, frame.sightings, frame)
 
 
 def read_mask(file: Path, size: tuple[int, int]) -> np.ndarray:
