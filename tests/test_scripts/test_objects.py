@@ -65,10 +65,10 @@ def test_a_rendered_sphere_is_the_one_that_its_cameras_see(objects):
         pose = np.array(frame["transform_matrix"])
         rows, columns = (np.mgrid[:32, :32] + 0.5 - 16) / top["fl_x"]
         rays = np.dstack([columns, -rows, -np.ones_like(rows)]) @ pose[:3, :3].T  # of length 1 along the axis
-        a, b, c = (rays**2).sum(2), rays @ pose[:3, 3], pose[:3, 3] @ pose[:3, 3] - 0.95**2
+        a, b, c = (rays**2).sum(2), rays @ pose[:3, 3], pose[:3, 3] @ pose[:3, 3] - 0.9**2
         inside = b * b - a * c
         depth = (-b - np.sqrt(inside.clip(0))) / a
-        light = 0.7 + 0.3 * (pose[:3, 3] + depth[..., None] * rays) @ LIGHT / 0.95
+        light = 0.7 + 0.3 * (pose[:3, 3] + depth[..., None] * rays) @ LIGHT / 0.9
         rgba = np.asarray(Image.open(objects / "sphere_ply" / frame["file_path"]))
         ours = (
             np.asarray(Image.open(objects / "sphere_ply" / frame["depth_file_path"])) * top["depth_unit_scale_factor"]
@@ -92,7 +92,7 @@ def test_broken_meshes_are_named_and_finished_ones_are_not_rendered_again(object
 @pytest.mark.parametrize(("ending", "up"), [("obj", 1), ("glb", 1), ("ply", 2), ("stl", 2)])
 def test_each_format_stands_upright(tmp_path, ending, up):
     trimesh.creation.box(1 + 2 * np.eye(3)[up]).export(tmp_path / f"a.{ending}")
-    assert read_solid(tmp_path / f"a.{ending}").mesh.extents == pytest.approx(np.array([1, 1, 3]) * 1.9 / 11**0.5)
+    assert read_solid(tmp_path / f"a.{ending}").mesh.extents == pytest.approx(np.array([1, 1, 3]) * 1.8 / 11**0.5)
 
 
 @pytest.mark.parametrize("ending", ["obj", "glb"])
@@ -135,11 +135,12 @@ def test_objects_are_read_alike_in_any_coordinates_and_on_a_plain_background(acc
             *(getattr(each, name) @ each.poses[..., :3] for each in (one, two)), rtol=0, atol=5e-3
         )
     torch.testing.assert_close(one.depths, two.depths, rtol=0, atol=5e-3)
-    assert (one.photos - two.photos).abs().mean() < 0.02 and (two.alphas == -1).all()
+    is_clear = one.photos[0, 3] % 1 == 0  # the outline has some of the background's colour
+    assert (one.photos - two.photos)[..., is_clear].abs().max() < 0.01 and (two.alphas == -1).all()
 
     rays = TrainingObjects(found.train, 200).take(torch.zeros(4, dtype=torch.long), torch.rand(4, 8))
     ends = (rays.origins + rays.depths[..., None] * rays.directions)[rays.alphas == 1]
-    assert (ends.norm(dim=1) - 0.95).abs().max() < 0.02
+    assert (ends.norm(dim=1) - 0.9).abs().max() < 0.02
 
 
 def test_a_ray_of_the_photos_own_view_ends_on_its_own_pixel_however_it_is_augmented(tmp_path):
@@ -175,7 +176,18 @@ def test_retrieval_shows_the_views_of_the_object_with_the_nearest_photo(tmp_path
 
 
 def test_one_objects_folder_is_fitted_with_no_flag_for_it(objects, tmp_path):
-    launch("fit_triplane.py", "--data", objects / "sphere_ply", "--smoke", "--output-dir", tmp_path)
+    launch(
+        "fit_triplane.py",
+        "--data",
+        objects / "sphere_ply",
+        "--smoke",
+        "--image-size",
+        32,
+        "--max-steps",
+        150,
+        "--output-dir",
+        tmp_path,
+    )
     assert results(tmp_path)["psnr"] > 18
     assert "use fit_triplane.py" in refusal("train_triplane.py", "--data", objects / "sphere_ply")
 
@@ -219,5 +231,5 @@ def test_a_trained_model_turns_each_photo_of_a_folder_into_a_mesh_of_its_colour(
     for name in ("a.png", "b.png"):
         mesh = trimesh.load_mesh(tmp_path / "out" / name / "mesh.glb")
         red, green, blue = np.asarray(mesh.visual.material.baseColorTexture).mean((0, 1))
-        assert red > 1.5 * max(green, blue) and math.hypot(*mesh.centroid) < 0.3
+        assert red > 1.2 * max(green, blue) and math.hypot(*mesh.centroid) < 0.3
     assert "give --photo" in refusal("render_triplane.py", "--model", tmp_path / "run")

@@ -5,7 +5,6 @@ import hashlib
 import json
 import re
 import shutil
-import site
 import subprocess
 import sys
 import sysconfig
@@ -23,7 +22,6 @@ from trainkit.launch.environment import in_notebook, script_name
 from trainkit.store.files import replacing
 
 ROOT = Path(__file__).resolve().parents[2]
-LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 REDACTED = b"REDACTED"
 # In each, the secret follows the group: a value under a telling name, a long one under a vague name, a known prefix.
 SECRETS = (
@@ -68,6 +66,15 @@ def _read(file: Path, package: str) -> tuple[bytes, list[str]]:
     return text, names
 
 
+@cache
+def _is_library(folder: Path) -> bool:
+    """Whether it lies in the standard library, or where packages were installed."""
+    if folder == Path(sysconfig.get_path("stdlib")) or folder.name in ("site-packages", "dist-packages"):
+        return True
+    is_target = str(folder) in sys.path[1:] and any(folder.glob("*.dist-info"))  # of pip install --target
+    return is_target or (folder != folder.parent and _is_library(folder.parent))
+
+
 def _files_of(name: str) -> Iterator[tuple[str, Path]]:
     """The source files that importing `name` runs, each with its path from the import root. Nothing is imported."""
     top, *rest = parts = name.split(".")
@@ -98,7 +105,10 @@ def read_code() -> Code:
     loaded = [
         (name, str(getattr(module, "__dict__", {}).get("__file__"))) for name, module in sys.modules.copy().items()
     ]
-    wanted = [*wanted, *(name for name, file in loaded if file.startswith(beside) and not file.startswith(LIBRARIES))]
+    wanted = [
+        *wanted,
+        *(name for name, file in loaded if file.startswith(beside) and not _is_library(Path(file).parent)),
+    ]
 
     seen = set()
     while wanted:
@@ -108,7 +118,7 @@ def read_code() -> Code:
             continue
         seen.add(name)
         for path, file in _files_of(name):
-            if str(file).startswith(LIBRARIES) or file.resolve() == script.resolve():
+            if _is_library(file.parent) or file.resolve() == script.resolve():
                 continue
             text, imports = _read(file, path.rpartition("/")[0].replace("/", "."))
             wanted += imports

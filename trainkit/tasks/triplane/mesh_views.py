@@ -19,7 +19,7 @@ from trainkit.tasks.triplane.object_views import view_rays
 
 UP_AXES = {".glb": "y", ".gltf": "y", ".obj": "y", ".ply": "z", ".stl": "z"}  # by the format's rule or custom
 TO_Z_UP = {"x": [[0, 1, 0], [0, 0, 1], [1, 0, 0]], "y": [[1, 0, 0], [0, 0, -1], [0, 1, 0]], "z": np.eye(3)}
-RADIUS = 0.95  # of the sphere that a mesh is scaled to fit
+RADIUS = 0.9  # of the sphere that a mesh is scaled to fit, which leaves a view's border empty
 DISTANCE = 4.0  # of the cameras, whose views just hold [-1, 1] at the origin
 ELEVATIONS = (-20, 50)  # degrees
 FINENESS = 2  # rays along a pixel's side
