@@ -117,7 +117,7 @@ def test_the_decoded_cache_is_used_until_a_file_changes(accelerator, tmp_path, m
     make(tmp_path, "val/a/1.png", shade=30)
     load_splits(accelerator, options, 4)
     with monkeypatch.context() as patch:
-        patch.setattr("trainkit.data.loading.read_square", None)
+        patch.setattr("trainkit.data.decoding.read_square", None)
         assert load_splits(accelerator, options, 4).train.pixels.unique().tolist() == [10]
     make(tmp_path, "train/a/1.png", shade=20)
     assert load_splits(accelerator, options, 4).train.pixels.unique().tolist() == [20]

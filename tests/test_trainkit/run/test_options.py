@@ -163,7 +163,8 @@ def test_help_has_each_flag_that_a_script_takes_and_no_other(script, capsys):
     shown = {
         name for name in re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) if not name.startswith(("--no-", "--help"))
     }
-    assert shown == {tk.flag(spec.name) for spec in fields(kind) if spec.init and spec.name not in kind.omitted}
+    own = {tk.flag(spec.name) for spec in fields(kind) if spec.init and spec.name not in kind.omitted}
+    assert shown == own | {"--config"}
     assert "default: None" not in text and ("--dist-backend" in text) == issubclass(kind, tk.TrainOptions)
 
 
