@@ -48,6 +48,7 @@ def _look(items: Items, bands: str | None, framing: Framing | None, rows: range)
 
     An image's marks are a hash of its pixels, a sketch that saving it again hardly changes, a hash of its size, and
     its mean colour and contrast. The first three are 0 for an unreadable image, a flat or tiny one, and a lossy one.
+    A large JPEG is decoded at the size that `framing` needs, so its bytes are hashed in place of its pixels.
     """
     marks = np.zeros((len(rows), 4), np.uint64)
     small = np.zeros((len(rows), SIDE, SIDE, 3), np.uint8)
@@ -55,11 +56,12 @@ def _look(items: Items, bands: str | None, framing: Framing | None, rows: range)
     squares = np.zeros((len(rows), side, side, 3), np.uint8)
     for place, row in enumerate(rows):
         with suppress(BadImage):
-            image, size, is_lossy, serves = opened = open_small(items[row], LEAST_DRAFT, 0, bands)
+            opened = open_small(items[row], LEAST_DRAFT, 0, bands, framing.draft_side if framing else LEAST_DRAFT)
+            image, size, is_lossy, serves, content = opened
             if framing:
                 is_enough = serves >= framing.draft_side
                 squares[place] = square_of(opened, framing) if is_enough else read_square(items[row], framing)
-            hashed = hashlib.sha256(repr(size).encode() + image.tobytes()).digest()
+            hashed = hashlib.sha256(repr(size).encode() + (content or image.tobytes())).digest()
             marks[place, 0] = int.from_bytes(hashed[:8])
             marks[place, 2] = 0 if is_lossy else zlib.crc32(repr(size).encode())
             if min(size) >= SIDE:

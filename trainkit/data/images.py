@@ -145,12 +145,14 @@ class Small(NamedTuple):
     size: tuple[int, int]  # of the file's own pixels, before any rotation
     is_lossy: bool
     serves: float  # asking for any side up to this would give the same image
+    content: bytes = b""  # of a large JPEG's file, if `large_side` was given
 
 
-def open_small(item: Item, side: int, white: int | None = None, bands: str | None = None) -> Small:
+def open_small(item: Item, side: int, white: int | None = None, bands: str | None = None, large_side: int = 0) -> Small:
     """As `open_image`, but a JPEG is decoded at a half, a quarter or an eighth, if that leaves `side` pixels a side.
 
-    With a `white` of 0, an image of over 8 bits is scaled by its own range.
+    With a `white` of 0, an image of over 8 bits is scaled by its own range. `large_side` replaces `side` for a JPEG
+    that would be decoded at an eighth.
     """
     if isinstance(item, np.ndarray):
         return Small(open_image(item), (item.shape[1], item.shape[0]), False, math.inf)
@@ -160,11 +162,16 @@ def open_small(item: Item, side: int, white: int | None = None, bands: str | Non
             white = max(255, white_for(deep[0].max()))
         image = _to_8_bits(deep[0], white) if deep else Image.open(file)
         size = image.size
+        content = b""
+        if large_side and image.format in ("JPEG", "MPO") and min(size) >= 8 * side:
+            side = large_side
+            file.seek(0)
+            content = file.read()
         image.draft(None, (side, side))
         factor = round(size[0] / image.width)
         serves = 0 if deep else math.inf if factor == 1 else min(size) // factor
         is_lossy = image.format not in (None, "PNG", "BMP", "PPM", "TIFF")
-        return Small(_to_rgb(_upright(image, deep and deep[1])), size, is_lossy, serves)
+        return Small(_to_rgb(_upright(image, deep and deep[1])), size, is_lossy, serves, content)
 
 
 def _upright(image: Image.Image, orientation: int | None) -> Image.Image:

@@ -15,7 +15,7 @@ def limit_waits(minutes: float | None = None) -> None:
     """In every process group, FSDP's too. With no argument, the present limit is given to new groups."""
     minutes = minutes or float(os.environ.get(LIMIT, SET_UP_MINUTES))
     os.environ[LIMIT] = str(minutes)
-    set_timeout = getattr(c10d, "set_timeout", c10d._set_pg_timeout)  # its name before torch 2.14
+    set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout  # its name before torch 2.14
     for group in c10d._world.pg_map:
         set_timeout(timedelta(minutes=minutes), group)
 

@@ -8,6 +8,7 @@ from torchvision.transforms import v2
 
 import trainkit as tk
 from trainkit.data import decoding
+from trainkit.data.copies import look_at
 from trainkit.data.images import Framing, read_square
 from trainkit.tasks.classification import random_window, resized_crops
 
@@ -29,10 +30,8 @@ def test_a_reduced_decoding_is_near_the_full_one(tmp_path, orientation):
     assert 0 < np.abs(read_square(file, Framing(96)) - np.asarray(expected, float)).mean() < 1.5
 
 
-@pytest.mark.parametrize(("side", "decodings"), [(48, 1), (96, 2)])
-def test_the_search_for_copies_shares_its_decoding_where_that_is_large_enough(
-    accelerator, tmp_path, monkeypatch, side, decodings
-):
+@pytest.mark.parametrize("side", [48, 96])
+def test_the_search_for_copies_shares_its_decoding(accelerator, tmp_path, monkeypatch, side):
     files = [
         write_photo(tmp_path / split / f"{index}.jpg", index) for index, split in enumerate(["train"] * 5 + ["val"])
     ]
@@ -44,7 +43,17 @@ def test_the_search_for_copies_shares_its_decoding_where_that_is_large_enough(
     )
     monkeypatch.setattr(decoding, "QUICK_SECONDS", np.inf)
     data = tk.load_splits(accelerator, tk.DataOptions(data=str(tmp_path)), side)
-    assert np.array_equal(data.train.pixels, expected) and sizes.count("JPEG") == 6 * decodings
+    assert np.array_equal(data.train.pixels, expected) and sizes.count("JPEG") == 6
+
+
+def test_a_large_photo_is_known_at_any_size_of_decoding_and_under_other_tags(tmp_path):
+    files = [write_photo(tmp_path / f"{seed}.jpg", seed) for seed in range(3)]
+    (tmp_path / "tagged.jpg").write_bytes(files[0].read_bytes().replace(b"JFIF\0\1\1", b"JFIF\0\1\2", 1))
+    files.append(tmp_path / "tagged.jpg")
+    (small, copies), (large, others) = (
+        look_at([files], f"{tmp_path}{side}", None, Framing(side)) for side in (32, 200)
+    )
+    assert copies.tolist() == others.tolist() == [0, 1, 2, 0] and np.array_equal(small[:, 0], large[:, 0])
 
 
 def test_a_stopped_decoding_keeps_its_finished_chunks(tmp_path, monkeypatch):

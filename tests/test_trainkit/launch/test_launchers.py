@@ -73,7 +73,7 @@ def test_accelerate_reads_each_launch_config(config):
 
 
 def test_too_few_gpus_are_counted():
-    line = refusal(SCRIPT, *SHORT, processes=4, prelude="torch.cuda.device_count = lambda: 2")
+    line = refusal(SCRIPT, *SHORT, processes=4, prelude="torch.cuda.device_count = torch.cuda.is_available = lambda: 2")
     assert "4 processes need 4 GPUs, and this machine has 2" in line
 
 
