@@ -123,7 +123,7 @@ def make_mesh(options: Options, scene: Scene, saved: SavedCameras | None, device
         mesh = fused_surface(shots, options.mesh_resolution)
         paint = partial(shot_colours, shots, options.mesh_resolution)
     else:
-        tk.say("surface: a level of the density; --surface fused is often cleaner")
+        tk.say("surface: a level of the density" + ("" if options.photo else "; --surface fused is often cleaner"))
         mesh = density_surface(scene, options.mesh_resolution, device)
         paint = partial(field_colours, scene)
     mesh = simplified(mesh, options.faces)

@@ -19,7 +19,7 @@ def test_var_and_its_sampler_follow_the_default_tokenizer(tmp_path):
     assert options_of(tmp_path / "vae", "recipe", "stride") == ["small", 8]
     assert options_of(tmp_path / "var", "recipe", "depth", "shift", "groups") == ["small", 2, 4, 4]
     settings = json.loads((tmp_path / "out" / "results.json").read_text())["settings"]
-    assert (settings["cfg"], settings["top_p"]) == ([3], 0.96)
+    assert (settings["cfg"], settings["top_p"]) == ([2], 0.7)
 
 
 def test_imagegpt_trains_with_muon_and_is_fine_tuned_more_gently(tmp_path):

@@ -61,7 +61,7 @@ def read_solid(file: Path, up: str | None = None) -> Solid:
         corners = np.concatenate([part.vertices[part.faces] for part in parts]).reshape(-1, 3)
     if not np.isfinite(corners).all() or not np.ptp(corners, axis=0).any():
         raise UserError("its vertices are not finite, or are all in one place")
-    corners = corners @ np.transpose(TO_Z_UP[up or UP_AXES[file.suffix.lower()]])
+    corners = corners @ np.array(TO_Z_UP[up or UP_AXES[file.suffix.lower()]]).T
     corners -= (corners.min(0) + corners.max(0)) / 2
     corners *= RADIUS / np.linalg.norm(corners, axis=1).max()
     mesh = trimesh.Trimesh(corners, np.arange(len(corners)).reshape(-1, 3), process=False)

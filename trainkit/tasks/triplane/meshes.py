@@ -27,14 +27,16 @@ def _marched(heights: np.ndarray, first: float, spacing: float) -> Mesh:
 
 @torch.no_grad()
 def density_surface(scene: Scene, resolution: int, device: torch.device) -> Mesh:
-    """A closed surface of the density at which rays typically end, without hollows and specks."""
+    """A closed surface of the density, without hollows and specks."""
     from scipy import ndimage
 
-    pictures = [scene.picture(frame, 8, 48) for frame in range(8)]
-    ends = torch.cat([picture.points[picture.opacity > 0.8] for picture in pictures])
-    if not len(ends):
-        raise UserError(NOTHING_SOLID)
-    level = scene.density(ends).median().item()
+    level = scene.level
+    if level is None:
+        pictures = [scene.picture(frame, 8, 48) for frame in range(8)]
+        ends = torch.cat([picture.points[picture.opacity > 0.8] for picture in pictures])
+        if not len(ends):
+            raise UserError(NOTHING_SOLID)
+        level = scene.density(ends).median().item()
 
     ticks = ((2 * torch.arange(resolution) + 1) / resolution - 1).to(device)
     slabs = (torch.cartesian_prod(some, ticks, ticks) for some in ticks.split(max(1, POINTS_AT_ONCE // resolution**2)))
@@ -44,7 +46,7 @@ def density_surface(scene: Scene, resolution: int, device: torch.device) -> Mesh
     sizes = np.bincount(parts.ravel())
     sizes[0] = 0
     if not sizes.any():
-        raise UserError(f"no surface shows at --mesh-resolution {resolution}: raise it")
+        raise UserError(f"no surface shows at --mesh-resolution {resolution}: raise it, or train for longer")
     solid = (sizes > 0.01 * sizes.max())[parts]
     return _marched(np.where(solid, 1, -1) * np.abs(heights).clip(1e-6), -1 - 1 / resolution, 2 / resolution)
 

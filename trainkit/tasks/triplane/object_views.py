@@ -159,7 +159,7 @@ def outline(alpha: np.ndarray) -> tuple[float, float, int]:
     if not len(rows):
         return 0, 0, 0
     centre = (columns.min() + columns.max() + 1) / 2, (rows.min() + rows.max() + 1) / 2
-    return *centre, 1 + max(np.ptp(rows), np.ptp(columns))
+    return *centre, 1 + int(max(np.ptp(rows), np.ptp(columns)))
 
 
 def as_photo(colours: Tensor, alpha: Tensor, backdrop: Tensor) -> Tensor:

@@ -134,4 +134,4 @@ def typical_view(objects: list[Path]) -> dict[str, float]:
             distance = np.linalg.norm(origin)
             alpha = record["pixels"][..., 3] / 255
             rows.append([distance, np.arcsin(np.clip(origin[2] / distance, -1, 1)), outline(alpha)[2] / len(alpha)])
-    return dict(zip(("distance", "elevation", "fill"), np.median(rows, 0).round(4).tolist(), strict=True))
+    return dict(zip(("distance", "elevation", "fill"), np.median(np.array(rows), 0).round(4).tolist(), strict=True))

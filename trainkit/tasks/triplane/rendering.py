@@ -26,6 +26,7 @@ from trainkit.store.pictures import plot_captioned
 RAYS_AT_ONCE = 8192
 VIEWS_SHOWN = 4
 ORBIT_FRAMES = 24
+PHOTO_LEVEL = 6.0  # what one photo leaves unsure is a fog, and this raw density keeps a thin part's
 
 
 class Picture(NamedTuple):
@@ -44,6 +45,7 @@ class Scene(NamedTuple):
     to_world: Callable[[Tensor], Tensor]
     stage: Stage
     cast: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # rays -> their colours, and where they end, or inf
+    level: float | None = None  # of `density` at the surface; by default that at which rays typically end
 
 
 @torch.no_grad()
@@ -137,6 +139,7 @@ def scene_of_photo(model: PhotoToPlanes, photo: Tensor, stage: Stage, is_aligned
         to_world=stage.to_world,
         stage=stage,
         cast=cast,
+        level=PHOTO_LEVEL,
     )
 
 

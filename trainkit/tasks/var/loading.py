@@ -210,6 +210,5 @@ def save_var(model: VAR, folder: Path, tokenizer: VQVAE) -> None:
     save_model(tokenizer, folder / "tokenizer")
 
     if tokenizer.config.light:  # docs/scoring.md has the measurement
-        write_json(
-            folder / SAMPLING, dict(cfg=[4.0], top_p=0.7) if model.config.groups == 1 else dict(cfg=[3.0], top_p=0.96)
-        )
+        guidance = 4.0 if model.config.groups == 1 else 2.0
+        write_json(folder / SAMPLING, dict(cfg=[guidance], top_p=0.7))
