@@ -227,7 +227,7 @@ def test_a_cluttered_photo_is_told_how_to_be_cut_out(tmp_path):
 
 def test_a_trained_model_turns_each_photo_of_a_folder_into_a_mesh_of_its_colour(tmp_path):
     pytest.importorskip("xatlas")
-    launch("train_triplane.py", "--smoke", "--max-steps", 200, "--output-dir", tmp_path / "run")
+    launch("train_triplane.py", "--smoke", "--max-steps", 400, "--output-dir", tmp_path / "run")
     assert results(tmp_path / "run")["psnr"] > results(tmp_path / "run")["retrieval_psnr"] + 1
     assert tk.load_model(tmp_path / "run", PhotoToPlanes).config.elevation == pytest.approx(0.25, abs=1e-3)
 
