@@ -30,6 +30,7 @@ from trainkit.run.replicas import check_weights, set_up_ddp
 from trainkit.run.schedules import adopt_schedulers, rebuilding
 from trainkit.run.sharding import gathered, splitting
 from trainkit.run.state import Clock, Progress, Run
+from trainkit.run.thawing import add_groups_again, note_changes
 from trainkit.store.files import FORMAT_VERSION, checksum, publish, read_json, write_json
 
 DRAFTS = ".drafts"  # inside the run folder; whatever is in it is incomplete
@@ -69,6 +70,7 @@ def save_checkpoint(run: Run) -> None:
     collect(run)
     check_weights(run)
     run.progress.seconds = began - run.clock.began
+    note_changes(run)
     check_nothing_else_is_sharded(run)
     with drafting(run, name) as draft:
         with gathered(checkpointed_modules(run), accelerator._optimizers):
@@ -204,6 +206,7 @@ def resume(run: Run, prepared: nn.Module, *others: nn.Module) -> None:
         run.compression.residuals.clear()
         run.compression.factors.clear()
     checkpoint = on_main(run.accelerator, newest_checkpoint, run.folder, True)
+    run.first_groups = [len(optimizer.param_groups) for optimizer in run.accelerator._optimizers]
     built = adopt_schedulers(run)
     if checkpoint is not None:
         run.progress = _read_progress(run, checkpoint)
@@ -256,8 +259,10 @@ def _load_state(run: Run, checkpoint: Path) -> None:
         accelerator.scaler = None  # saved without fp16, so the loss scale starts afresh
     device = "cpu" if accelerator.device.type == "cpu" else str(accelerator.device)
     places = {"cuda:0": device, "mps:0": device}  # what lay on the main process's device goes to this one's
-    groups = [optimizer.param_groups for optimizer in accelerator._optimizers]
     misfit = f"{checkpoint} does not fit this script's models, optimisers or registered state"
+    with blame(misfit, IndexError, ValueError):
+        add_groups_again(run)
+    groups = [optimizer.param_groups for optimizer in accelerator._optimizers]
     try:
         # Accelerate would unpickle whatever `register_for_checkpointing` saved. This setting of torch's overrules it.
         with blame(misfit, RuntimeError, ValueError, FileNotFoundError), patch_environment(**WEIGHTS_ONLY):

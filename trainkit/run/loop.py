@@ -31,6 +31,7 @@ from trainkit.run.replicas import check_gradients_were_averaged, check_weights
 from trainkit.run.schedules import check_schedulers, schedulers_of, steps_taken
 from trainkit.run.sharding import share_buffers
 from trainkit.run.state import Place, Run
+from trainkit.run.thawing import freeze_as_before
 from trainkit.run.timing import WARM_UP_STEPS, close_interval, profiled_steps, read_clock, start_profiler
 from trainkit.seeds import derive_seed
 from trainkit.store.weights import config_of, save_model
@@ -45,6 +46,7 @@ def steps(run: Run) -> Iterator[int]:
         run.stop_signal = run.stop_signal or number
 
     _check_set_up(run)
+    freeze_as_before(run)
     accelerator = run.accelerator
     first = run.progress.next_step
     left = range(first, run.total_steps + 1)

@@ -24,7 +24,9 @@ def steps_taken(scheduler: Any) -> int:
 
 
 def _groups(run: Run) -> list[dict[str, Any]]:
-    return [group for optimizer in run.accelerator._optimizers for group in optimizer.param_groups]
+    """Those that the script built, without any that it added in a step."""
+    pairs = zip(run.accelerator._optimizers, run.first_groups, strict=True)
+    return [group for optimizer, count in pairs for group in optimizer.param_groups[:count]]
 
 
 def _numbers(values: dict[str, Any]) -> dict[str, Any]:
@@ -63,6 +65,11 @@ def rebuilding(run: Run, built: dict[str, str]) -> Iterator[None]:
     then = run.progress.built or ({} if run.options.fork else built | {"run": ""})  # an earlier release kept none
     if then == built:
         return
+    if run.progress.added_groups and then | {"run": ""} != built | {"run": ""}:
+        raise UserError(
+            "the optimiser's new settings cannot reach the parameter groups that the script added in a step: "
+            "fork from a checkpoint before that step"
+        )
     scheduled = [id(group) for each in replayed for group in each.optimizer.param_groups]
     for number, (values, loaded) in enumerate(zip(fresh, _settings(run), strict=True)):
         for name, value in values.items():

@@ -32,6 +32,8 @@ class Progress:
     gathers: bool = False  # whether the loss or a layer sees the examples of all processes together
     seconds: float = 0.0  # that all its launches have taken, from their first steps on
     built: dict[str, str] = field(default_factory=dict)  # see schedules.py
+    requires_grad: list[tuple[int, bool]] = field(default_factory=list)  # see thawing.py
+    added_groups: list[tuple[int, list[int]]] = field(default_factory=list)  # an optimiser's number, and parameters
 
     @property
     def next_step(self) -> int:
@@ -103,3 +105,5 @@ class Run:
     tracked_until: int = 0  # the last step that an earlier launch sent to the trackers
     place: Place | None = None
     replicated: dict[Any, list[str]] = field(default_factory=dict)  # each DDP wrapper, and the parameters it averages
+    first_trainable: dict[Tensor, bool] = field(default_factory=dict)  # each parameter's flag, as the script set it up
+    first_groups: list[int] = field(default_factory=list)  # how many parameter groups each optimiser was built with

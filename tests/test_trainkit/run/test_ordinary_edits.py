@@ -27,9 +27,15 @@ def scheduled(scheduler=COSINE, prepared="accelerator.prepare(scheduler)"):
     ]
 
 
-THAWED = [
+THAWING = """        if step == 2:
+            model.body[0].requires_grad_(True)
+            optimizer.add_param_group({"params": model.body[0].parameters(), "weight_decay": 0.5})
+        model.body[1:].requires_grad_(step > 4)
+"""
+THAWED = [  # one layer before the run is stopped, and the others after it
     ("    tk.init_model(", "    model.body.requires_grad_(False)\n    tk.init_model("),
-    (SET_RATE, f"{SET_RATE}        model.body.requires_grad_(step > 4)\n"),
+    ("AdamW(model.parameters())", "AdamW([*model.body[1:].parameters(), *model.head.parameters()], options.lr)"),
+    (SET_RATE, f"{THAWING}{SET_RATE}"),
     (
         STEP,
         f"                accelerator.sync_gradients and accelerator.clip_grad_norm_(net.parameters(), 0.1)\n{STEP}",
@@ -94,8 +100,11 @@ def test_a_scheduler_that_would_go_wrong_stops_the_run(tmp_path, changes, cause)
 
 
 @pytest.mark.parametrize("env", [None, SHARDED], ids=["ddp", "fsdp"])
-def test_layers_that_thaw_are_averaged(tmp_path, env):
-    assert_two_train_as_one(mine(tmp_path, *THAWED), tmp_path, env)
+def test_layers_that_thaw_are_averaged_and_stay_thawed_on_resume(tmp_path, env):
+    script = mine(tmp_path, *THAWED)
+    assert_two_train_as_one(script, tmp_path, env)
+    fork = ["--fork", tmp_path / "two/checkpoints/step-3", "--lr", 0.01, "--output-dir", tmp_path / "fork"]
+    assert "groups that the script added" in refusal(script, *fork)
 
 
 def test_tied_weights_stay_tied_and_resume_when_sharded(tmp_path):
