@@ -3,12 +3,12 @@
 So a checkpoint lists what has changed since the set-up. A parameter is known by its place among those of all models.
 """
 
-from torch import nn
+from torch import Tensor
 
 from trainkit.run.state import Run
 
 
-def _parameters(run: Run) -> list[nn.Parameter]:
+def _parameters(run: Run) -> list[Tensor]:
     models = [run.model, *run.accelerator._models]
     return list(dict.fromkeys(parameter for model in models for parameter in model.parameters()))
 
