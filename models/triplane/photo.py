@@ -3,7 +3,6 @@
 The object's box is [-1, 1], with z up. A photo's camera aims at the origin, and sees just the box's width there.
 The photo's features are spread along its rays through a coarse volume, and each token gets the part of it that
 lies behind its own patch of each plane. A point also gets the features of its pixel, as in pixelNeRF (Yu et al. 2021).
-Most objects are symmetric, so a point also learns whether the photo's outline holds its mirror images in x and y.
 Axes: b batch, r rays, n points, c channels.
 """
 
@@ -28,8 +27,7 @@ __all__ = ["PhotoConfig", "PhotoToPlanes"]
 REACH = 1.1  # how far a ray is followed to either side of the centre
 EVALUATION_RAYS = {True: 512, False: 2**15}  # at a time: on a CPU as few as its caches hold
 DENSITY_GAIN = 20.0  # so that one sample can stop a ray
-LOCAL = 8  # channels of the photo's features
-SEEN = LOCAL + 4 + 2  # with its colours and opacity, and the opacities of two mirror images
+LOCAL = 8  # channels of the photo's features, beside its colours and opacity
 
 
 @dataclass(frozen=True)
@@ -60,12 +58,6 @@ def at_pixels(maps: Tensor, poses: Tensor, points: Tensor) -> Tensor:
     return F.grid_sample(maps, places[:, None], align_corners=False)[:, :, 0]
 
 
-def at_mirror_images(opacities: Tensor, poses: Tensor, points: Tensor) -> Tensor:
-    """(b, 1, y, x) maps, read where the points project to with x negated, and with y negated -> (b, 2, n)."""
-    signs = 1 - 2 * torch.eye(3, device=poses.device)[:2, :, None]
-    return torch.cat([at_pixels(opacities, sign * poses, points) for sign in signs], 1)
-
-
 def _along_points(layer: Any, x: Tensor) -> Tensor:
     """A linear layer on (b, c, n), which spares transposing what the lookups give."""
     return torch.baddbmm(layer.bias[:, None], layer.weight.expand(len(x), -1, -1), x)
@@ -88,7 +80,7 @@ class PhotoToPlanes(nn.Module):
         cells = 2 * config.grid
         ticks = REACH * ((2 * torch.arange(cells) + 1) / cells - 1)
         self.register_buffer("cells", torch.cartesian_prod(ticks, ticks, ticks), persistent=False)
-        self.to_tokens = nn.Linear(3 * 4 * cells * SEEN, config.width)
+        self.to_tokens = nn.Linear(3 * 4 * cells * (LOCAL + 4), config.width)
         self.backbone: Any = None
         if config.backbone:
             from transformers import AutoConfig, AutoModel  # slow to import
@@ -102,17 +94,17 @@ class PhotoToPlanes(nn.Module):
         sizes = {name: getattr(config, name) for name in ("grid", "width", "depth", "heads", "patch", "channels")}
         self.vit = Triplane(TriplaneConfig(**sizes, dropout=0.0))
         del self.vit.decoder  # ours also reads the photo
-        self.decoder = nn.ModuleList([nn.Linear(config.channels + SEEN, config.hidden), nn.Linear(config.hidden, 4)])
+        self.decoder = nn.ModuleList(
+            [nn.Linear(config.channels + LOCAL + 4, config.hidden), nn.Linear(config.hidden, 4)]
+        )
         with torch.no_grad():  # it starts as a thin, even fog, and each token knows its place
             self.vit.positions.normal_(std=0.5)
             for weight in (*self.vit.to_planes.parameters(), *self.decoder[1].parameters()):
                 weight.mul_(0.1)
 
-    def tokens(self, photos: Tensor, maps: Tensor, outlines: Tensor, poses: Tensor) -> Tensor:
+    def tokens(self, photos: Tensor, maps: Tensor, poses: Tensor) -> Tensor:
         grid = self.config.grid
-        cells = self.cells.expand(len(maps), -1, -1)
-        maps, outlines = (F.interpolate(each, 2 * grid, mode="area") for each in (maps, outlines))
-        volume = torch.cat([at_pixels(maps, poses, cells), at_mirror_images(outlines, poses, cells)], 1)
+        volume = at_pixels(F.interpolate(maps, 2 * grid, mode="area"), poses, self.cells.expand(len(maps), -1, -1))
         volume = volume.unflatten(2, [2 * grid] * 3)
         # Rows, columns and depth of each plane, in the order of PLANE_AXES.
         stacks = [rearrange(volume, f"b c x y z -> b c {axes}") for axes in ("y x z", "z y x", "x z y")]
@@ -133,13 +125,13 @@ class PhotoToPlanes(nn.Module):
         inputs = torch.cat([2 - 2 * photos[:, :3], 2 * photos[:, 3:]], 1)  # 0 where there is nothing
         local = F.interpolate(self.local(inputs).float(), photos.shape[-1], mode="bilinear")
         maps = torch.cat([local, inputs], 1)
-        outlines = inputs[:, 3:] * is_aligned[:, None, None, None]  # a mirror needs the object's axes
         cameras = torch.cat([F.normalize(poses, dim=1).flatten(1), is_aligned[:, None]], 1)
-        planes = self.vit.planes(self.tokens(photos, maps, outlines, poses) + self.camera(cameras)[:, None], cameras)
+        planes = self.vit.planes(self.tokens(photos, maps, poses) + self.camera(cameras)[:, None], cameras)
 
         def look_up(points: Tensor) -> tuple[Tensor, Tensor]:
-            features = read_planes(planes, points, 2 * REACH, "corrected").sum(1)
-            x = torch.cat([features, at_pixels(maps, poses, points), at_mirror_images(outlines, poses, points)], 1)
+            x = torch.cat(
+                [read_planes(planes, points, 2 * REACH, "corrected").sum(1), at_pixels(maps, poses, points)], 1
+            )
             first, last = self.decoder
             outputs = _along_points(last, _along_points(first, x).relu_()).float()
             return DENSITY_GAIN * outputs[:, 0], outputs[:, 1:].sigmoid().mT

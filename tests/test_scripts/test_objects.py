@@ -14,7 +14,7 @@ from trimesh.visual import TextureVisuals
 from trimesh.visual.material import PBRMaterial
 
 import trainkit as tk
-from models.triplane.photo import PhotoToPlanes, at_mirror_images, at_pixels
+from models.triplane.photo import PhotoToPlanes, at_pixels
 from trainkit.tasks.triplane import (
     ScoredObjects,
     TrainingObjects,
@@ -151,14 +151,6 @@ def test_a_ray_of_the_photos_own_view_ends_on_its_own_pixel_however_it_is_augmen
     torch.testing.assert_close(seen[is_own][:, :3], batch.colours[is_own], rtol=0, atol=1e-3)
     turned = batch.poses[batch.is_aligned == 0, :2, 3]
     assert len(turned) and turned[:, 0].abs().max() < 1e-5 and turned[:, 1].max() < 0
-
-
-def test_a_point_reads_the_pixels_of_its_mirror_images():
-    poses = camera_poses(3)
-    opacities = torch.rand(3, 1, 8, 8)
-    x, y, z = torch.rand(3, 3, 20) - 0.5
-    expected = [at_pixels(opacities, poses, torch.stack(image, 2)) for image in ((-x, y, z), (x, -y, z))]
-    torch.testing.assert_close(at_mirror_images(opacities, poses, torch.stack([x, y, z], 2)), torch.cat(expected, 1))
 
 
 def test_whole_objects_are_held_out_and_a_copy_is_not_scored(accelerator, objects, tmp_path):

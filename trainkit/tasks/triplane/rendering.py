@@ -26,7 +26,7 @@ from trainkit.store.pictures import plot_captioned
 RAYS_AT_ONCE = 8192
 VIEWS_SHOWN = 4
 ORBIT_FRAMES = 24
-PHOTO_LEVEL = 6.0  # what one photo leaves unsure is a fog, and this raw density keeps a thin part's
+PHOTO_LEVEL = 4.0  # what one photo leaves unsure is a fog, and this raw density keeps a thin part's
 
 
 class Picture(NamedTuple):
