@@ -305,6 +305,32 @@ def link_token_cache(folder: Path, data: ImageData, tokenizer: nn.Module) -> Pat
     return folder
 
 
+def as_known_to(runs: Sequence[Path], capture: Any) -> Any:
+    """`capture`, with the identity of the fit in `runs` that hashed its exact bits, which differ between CPUs."""
+    if not runs:
+        return capture
+    views = [*capture.fitted, *capture.held]
+    exact = hashlib.sha256()
+    for view in views:
+        exact.update(view.image.numpy().tobytes() + view.pose.numpy().tobytes() + repr(view.lens).encode())
+        for tensor in (view.mask, *(view.sightings or ())):
+            exact.update(b"" if tensor is None else tensor.float().numpy().tobytes())
+    for stored in map(read_run_json, runs):
+        if stored["data_identity"] == exact.hexdigest()[:16] or _is_built_in_scene(stored, capture):
+            return capture._replace(identity=stored["data_identity"])
+    return capture
+
+
+def _is_built_in_scene(stored: dict[str, Any], capture: Any) -> bool:
+    """Whether both are. The cameras' distance tells the run from one on a folder of that name."""
+    stage = stored["model_config"]
+    if not (capture.identity == stored["options"].get("data") == "scene" and "distance" in stage):
+        return False
+    places = np.stack([view.pose[:, 3].numpy() for view in capture.fitted])
+    distance = np.quantile(np.linalg.norm(places - stage["centre"], axis=1), 0.5, method="lower")
+    return bool(np.isclose(2 * distance / stage["size"], stage["distance"]))
+
+
 def views_as_begun(run: Path | None, read: Callable[..., Any]) -> Any:
     """`read()`, unless `run` is a fit that began before cameras were checked and masks were read, and would notice."""
     identity = read_run_json(run)["data_identity"] if run else None

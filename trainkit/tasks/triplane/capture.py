@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from models.triplane.cameras import RIGS
@@ -14,8 +15,8 @@ from models.triplane.poses import flipped, inverted
 from models.triplane.stage import Lens
 from trainkit.errors import UserError, say
 from trainkit.launch.options import DataOptions, TrainOptions, flag
-from trainkit.old_runs import views_as_begun
-from trainkit.run.find import resumed_run
+from trainkit.old_runs import as_known_to, views_as_begun
+from trainkit.run.find import own_run, resumed_run, similar_runs
 from trainkit.tasks.triplane.camera_checks import check_lenses, check_poses
 from trainkit.tasks.triplane.colmap import find_model, read_colmap
 from trainkit.tasks.triplane.eg3d_dataset import PosedViews, read_views, scene_views
@@ -24,36 +25,46 @@ from trainkit.tasks.triplane.views import View, ViewReading, open_views
 
 SCENE_SIDE = 64  # of the built-in scene's views, at most
 BYTES_PER_RAY = 19
+GRAIN = math.pi * 1e-7  # of numbers in an identity; irrational, so that no written number lies between two steps
 
 
 class Capture(NamedTuple):
     fitted: list[View]
     held: list[View]
     missing: int  # frames that are listed, and have no image
+    identity: str = ""
 
-    @property
-    def identity(self) -> str:
-        hashed = hashlib.sha256()
-        for view in (*self.fitted, *self.held):
-            hashed.update(view.image.numpy().tobytes() + view.pose.numpy().tobytes() + repr(view.lens).encode())
-            for tensor in (view.mask, *(view.sightings or ())):
-                hashed.update(b"" if tensor is None else tensor.float().numpy().tobytes())
-        return hashed.hexdigest()[:16]
+
+def identity_of(views: Sequence[View]) -> str:
+    """The same on every machine, although the last bits of a computed pose or lens depend on the CPU."""
+    hashed = hashlib.sha256()
+    for view in views:
+        hashed.update(view.image.numpy().tobytes())
+        hashed.update(b"" if view.mask is None else view.mask.numpy().tobytes())
+        for numbers in (view.pose, np.hstack(view.lens), *(view.sightings or ())):
+            hashed.update(np.rint(np.asarray(numbers, float) / GRAIN).astype(np.int64).tobytes())
+    return hashed.hexdigest()[:16]
 
 
 def read_capture(options: DataOptions, longest: int, reading: ViewReading = AS_LISTED) -> Capture:
     """A transforms.json or its folder, a COLMAP model, a folder or zip with a dataset.json, or `scene`."""
-    run = resumed_run(options) if isinstance(options, TrainOptions) else None
-    return views_as_begun(run, lambda **changes: _read(options, longest, replace(reading, **changes)))
+    if not isinstance(options, TrainOptions):
+        return _read(options, longest, reading)
+    run = resumed_run(options)
+    own = run or own_run(options)
+    runs = [own] if own else [other for other, _ in similar_runs(options, ()) if not (other / "results.json").exists()]
+    return views_as_begun(
+        run, lambda **changes: as_known_to(runs, _read(options, longest, replace(reading, **changes)))
+    )
 
 
 def _read(options: DataOptions, longest: int, reading: ViewReading) -> Capture:
-    (fitted, held, missing), own_axes = _listed_views(options, longest, reading)
+    (fitted, held, missing, name), own_axes = _listed_views(options, longest, reading)
     axes = reading.camera_axes or own_axes
     fitted, held = ([_corrected(view, own_axes, axes, reading) for view in part] for part in (fitted, held))
-    for name, field in {"masks": "mask", "sparse_points": "sightings"}.items():
-        if getattr(reading, name) and all(getattr(view, field) is None for view in (*fitted, *held)):
-            raise UserError(f"{flag(name)} finds none for the views of {options.data}: leave it out")
+    for option, field in {"masks": "mask", "sparse_points": "sightings"}.items():
+        if getattr(reading, option) and all(getattr(view, field) is None for view in (*fitted, *held)):
+            raise UserError(f"{flag(option)} finds none for the views of {options.data}: leave it out")
     skipped = _to_skip([*fitted, *held], reading.skip_views)
     views = [view for view in (*fitted, *held) if view.name not in skipped]
     if views and not reading.trust_cameras:
@@ -73,7 +84,7 @@ def _read(options: DataOptions, longest: int, reading: ViewReading) -> Capture:
     if masks := [view.mask for view in views if view.mask is not None]:
         hidden = sum(int((~mask).sum()) for mask in masks) / pixels
         say(f"masks: {len(masks)} views have one, and their black parts hide {hidden:.0%} of all pixels")
-    return Capture(fitted, held, missing)
+    return Capture(fitted, held, missing, name or identity_of(views))
 
 
 def _listed_views(options: DataOptions, longest: int, reading: ViewReading) -> tuple[Capture, str]:
@@ -97,7 +108,8 @@ def _listed_views(options: DataOptions, longest: int, reading: ViewReading) -> t
             "For photos or a video, run pose_photos.py first"
         )
     fitted, held = map(_as_views, posed.split(torch.device("cpu")))
-    return Capture(fitted, held, 0), "opencv"
+    name = "scene" if options.data == "scene" else ""  # even its pixels are computed, so its name is its identity
+    return Capture(fitted, held, 0, name), "opencv"
 
 
 def _as_views(posed: PosedViews) -> list[View]:

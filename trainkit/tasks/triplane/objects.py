@@ -1,6 +1,5 @@
 """A folder of objects, as datasets to train on and to score. Each object's views are cached, and read when needed."""
 
-import hashlib
 import io
 import os
 import tempfile
@@ -23,7 +22,7 @@ from trainkit.launch.options import DataOptions
 from trainkit.launch.timeouts import patiently
 from trainkit.store.cache import load_cached, save_cached, writable_or_temporary
 from trainkit.store.files import cache_dir, digest
-from trainkit.tasks.triplane.capture import read_capture
+from trainkit.tasks.triplane.capture import identity_of, read_capture
 from trainkit.tasks.triplane.colmap import find_model
 from trainkit.tasks.triplane.object_views import as_records, outline, sphere_records
 from trainkit.tasks.triplane.transforms import training_list
@@ -55,7 +54,7 @@ def _find_objects(folder: Path, levels: int = MOST_LEVELS) -> Iterator[Path]:
 
 
 def _cache_object(source: Path | int, options: DataOptions, reading: ViewReading, side: int, home: Path) -> list[str]:
-    """The name of its records, the hash of their content, and why it cannot be used, if it cannot."""
+    """The name of its records, the hash of its content, and why it cannot be used, if it cannot."""
     files = [] if isinstance(source, int) else [source] if source.is_file() else sorted(walk(source))
     stamps = [(os.path.abspath(file), size_and_time(file)) for file in files]
     name = digest(stamps or source, side, asdict(reading), options.white_level)
@@ -64,14 +63,16 @@ def _cache_object(source: Path | int, options: DataOptions, reading: ViewReading
     try:
         if isinstance(source, int):
             records = sphere_records(source, side)
+            content = digest("spheres", source)
         else:
             own = DataOptions(data=os.path.abspath(source), white_level=options.white_level)
             with redirect_stdout(io.StringIO()):
                 capture = read_capture(own, 4 * side, reading)
-                records = as_records(sorted([*capture.fitted, *capture.held], key=lambda view: view.name), side)
+                views = sorted([*capture.fitted, *capture.held], key=lambda view: view.name)
+                records = as_records(views, side)
+            content = identity_of(views)  # and not of the records, whose rounding depends on the CPU
     except UserError as error:
         return [name, "", str(error)]
-    content = hashlib.sha256(records["pixels"].tobytes() + records["pose"].round(3).tobytes()).hexdigest()[:16]
     save_cached(home / f"{name}.npy", records, {"content": content})
     return [name, content, ""]
 

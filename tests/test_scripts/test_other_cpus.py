@@ -1,0 +1,85 @@
+"""A run's views are the same data on another CPU, where computed numbers have other last bits."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from captures import local_rays, poses, trace, write
+from launching import command, launch, refusal, results
+from stored_runs import words_of
+
+LENS = dict(w=16, h=16, fl_x=24, fl_y=24, cx=8, cy=8)
+OTHER_KERNELS = {"MKL_CBWR": "COMPATIBLE", "ATEN_CPU_CAPABILITY": "default"}
+IDENTITIES = """
+import sys
+import trainkit as tk
+from accelerate import Accelerator
+from trainkit.tasks.triplane import load_objects, read_capture
+from trainkit.tasks.triplane.views import ViewReading
+
+inverted = ViewReading(world_to_camera=True)
+for objects, one, reading in [("spheres", "scene", ViewReading()), (sys.argv[1], sys.argv[1] + "/10", inverted)]:
+    print(load_objects(Accelerator(cpu=True), tk.DataOptions(data=objects), reading, 16).identity)
+    print(read_capture(tk.DataOptions(data=one), 16, reading).identity)
+"""
+
+
+def write_views(folder, count, stored_as=lambda pose: pose):
+    local = local_rays(**LENS)
+    frames = [(f"{i}.png", f"{i}.png", stored_as(pose), trace(pose, local), {}) for i, pose in enumerate(poses(count))]
+    return write(folder, LENS, frames)
+
+
+def test_identities_and_held_out_objects_do_not_depend_on_the_kernels(tmp_path):
+    for count in range(10, 14):
+        write_views(tmp_path / "objects" / str(count), count, np.linalg.inv)
+    ours, theirs = (
+        command(
+            sys.executable, "-c", IDENTITIES, tmp_path / "objects", env=env | {"XDG_CACHE_HOME": str(tmp_path / name)}
+        )
+        for name, env in {"ours": {}, "theirs": OTHER_KERNELS}.items()
+    )
+    assert ours == theirs
+
+
+def test_a_fit_resumes_with_other_last_bits_and_not_with_a_moved_camera(tmp_path):
+    words = [
+        "fit_triplane.py",
+        "--smoke",
+        "--max-steps",
+        3,
+        "--data",
+        tmp_path / "views",
+        "--output-dir",
+        tmp_path / "run",
+    ]
+    write_views(tmp_path / "views", 10)
+    launch(*words, "--stop-after", 1)
+    write_views(tmp_path / "views", 10, lambda pose: pose * (1 + 1e-5))
+    assert "have changed" in refusal(*words)
+    write_views(tmp_path / "views", 10, lambda pose: np.nextafter(pose, 9))
+    assert "resuming from step 1" in launch(*words)
+
+
+@pytest.mark.parametrize("is_built_in", [True, False], ids=["built in", "a folder called scene, now gone"])
+def test_an_old_fit_of_the_built_in_scene_is_known_whatever_it_hashed_to(stored, is_built_in):
+    home = stored("2e21e6b", "planes")
+    (run,) = (home / "runs").iterdir()
+    then = results(run, "run.json") | {"data_identity": "0123456789abcdef"}
+    then["model_config"]["distance"] *= 1 if is_built_in else 1.01
+    (run / "run.json").write_text(json.dumps(then))
+    if is_built_in:
+        assert "resuming from step 2" in launch(*words_of("planes"), cwd=home)
+    else:
+        assert "have changed" in refusal(*words_of("planes"), cwd=home)
+
+
+def test_an_old_fit_is_found_when_its_views_have_moved(stored):
+    home = stored("d69fd4e", "lens")
+    content = results(home / "lens", "transforms.json")
+    del content["distortion_params"]  # which that release did not read
+    (home / "lens" / "transforms.json").write_text(json.dumps(content))
+    shutil.move(home / "lens", home / "moved")
+    assert "resuming from step 2" in launch(*words_of("lens"), "--data", "moved", cwd=home)
