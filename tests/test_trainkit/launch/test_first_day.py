@@ -63,20 +63,8 @@ def test_the_checker_keeps_the_activation_of_timms_sync_batch_norm(tmp_path):
 
 
 def test_a_compiled_tokenizer_trains_with_its_discriminator(tmp_path):
-    words = [
-        "train_vqvae.py",
-        "--smoke",
-        "--recipe",
-        "sharp",
-        "--max-steps",
-        2,
-        "--pn",
-        4,
-        "--ch",
-        4,
-        "--batch-size",
-        8,
-    ]
+    """It joins after a quarter of the steps, when a backward pass that frees its buffers has been compiled."""
+    words = ["train_vqvae.py", *SHORT, "--recipe", "sharp", "--pn", 4, "--ch", 4, "--batch-size", 8]
     assert "adaptive_weight" in launch(*words, env={"ACCELERATE_DYNAMO_BACKEND": "aot_eager"})
 
 
