@@ -211,7 +211,7 @@ def test_points_and_masks_are_used_in_another_tools_file(posed, tmp_path):
 
 
 def test_held_out_views_lend_nothing_to_the_depth_loss(posed):
-    fitted, held, _ = capture_of(posed)
+    fitted, held, *_ = capture_of(posed)
     training, scored = sparse_depths(fitted, held)
     assert np.median(from_the_surface(to_truth(posed, scored.points))) < 0.03
     assert np.median(from_the_surface(to_truth(posed, training.points))) < 0.03

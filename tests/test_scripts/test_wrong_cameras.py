@@ -107,7 +107,7 @@ def test_one_zoomed_view_does_not_shrink_the_box(right):
 
 
 def test_distortion_params_are_read_in_nerfstudios_order(right, tmp_path):
-    (view, *_), _, _ = capture_of(changed(right, tmp_path, distortion_params=[-0.2, 0.05, 0, 0, 0.01, -0.02]))
+    view = capture_of(changed(right, tmp_path, distortion_params=[-0.2, 0.05, 0, 0, 0.01, -0.02])).fitted[0]
     true = local_rays(**LENS, k1=-0.2, k2=0.05, p1=0.01, p2=-0.02) * [1, -1, -1]
     np.testing.assert_allclose(lens_directions(view.lens), true.reshape(-1, 3), atol=1e-6)
 
