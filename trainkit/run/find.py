@@ -90,7 +90,7 @@ def same_name(one: str | None, other: str | None) -> bool:
     return one == other or bool(one and other and Path(one).name == Path(other).name)
 
 
-def similar_runs(options: LaunchOptions, unknown: Collection[str]) -> Iterator[tuple[Path, list[str]]]:
+def _similar_runs(options: LaunchOptions, unknown: Collection[str]) -> Iterator[tuple[Path, list[str]]]:
     """This script's runs in default folders that differ in paths at most, each with the options that do differ."""
     if _starts_afresh(options) or options.output_dir:
         return
@@ -121,7 +121,7 @@ def own_run(options: LaunchOptions, unknown: Collection[str] = ()) -> Path | Non
     folder = Path(options.output_dir).expanduser() if options.output_dir else _default_folder(options)
     if os.path.exists(folder / "run.json"):
         return folder
-    return next((other for other, differing in similar_runs(options, unknown) if not differing), None)
+    return next((other for other, differing in _similar_runs(options, unknown) if not differing), None)
 
 
 def resumed_run(options: TrainOptions, unknown: Collection[str] = ()) -> Path | None:
@@ -179,11 +179,16 @@ def _holds_its_data(request: DataRequest, was_at: str) -> bool:
     return bool(match and match.is_mostly_same(request.max_bad_share))
 
 
+def runs_with_data_elsewhere(options: TrainOptions, unknown: Collection[str] = ()) -> Iterator[Path]:
+    """Unfinished runs in default folders that differ from this command only in their data's paths."""
+    for other, differing in _similar_runs(options, unknown):
+        if set(differing) <= set(DATA_PATHS) and not (other / "results.json").exists():
+            yield other
+
+
 def moved_run(options: TrainOptions, unknown: Collection[str], data: str) -> Path | None:
     """An unfinished run in a default folder that differs from this command only in where its data lies."""
-    for other, differing in similar_runs(options, unknown):
-        if not set(differing) <= set(DATA_PATHS) or (other / "results.json").exists():
-            continue
+    for other in runs_with_data_elsewhere(options, unknown):
         stored = read_run_json(other)
         is_same = stored["data_identity"] == data
         if not data:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from models.triplane.stage import Lens
 from trainkit.errors import UserError, say
 from trainkit.launch.options import DataOptions, TrainOptions, flag
 from trainkit.old_runs import as_known_to, views_as_begun
-from trainkit.run.find import own_run, resumed_run, similar_runs
+from trainkit.run.find import own_run, resumed_run, runs_with_data_elsewhere
 from trainkit.tasks.triplane.camera_checks import check_lenses, check_poses
 from trainkit.tasks.triplane.colmap import find_model, read_colmap
 from trainkit.tasks.triplane.eg3d_dataset import PosedViews, read_views, scene_views
@@ -52,10 +52,13 @@ def read_capture(options: DataOptions, longest: int, reading: ViewReading = AS_L
         return _read(options, longest, reading)
     run = resumed_run(options)
     own = run or own_run(options)
-    runs = [own] if own else [other for other, _ in similar_runs(options, ()) if not (other / "results.json").exists()]
-    return views_as_begun(
-        run, lambda **changes: as_known_to(runs, _read(options, longest, replace(reading, **changes)))
-    )
+    runs = [own] if own else list(runs_with_data_elsewhere(options))
+
+    def read(**changes: Any) -> Capture:
+        capture = _read(options, longest, replace(reading, **changes))
+        return as_known_to(runs, capture)
+
+    return views_as_begun(run, read)
 
 
 def _read(options: DataOptions, longest: int, reading: ViewReading) -> Capture:
