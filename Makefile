@@ -5,9 +5,9 @@ READY := .venv/.installed
 # Some of the extra `capture` has no wheel on some platforms, so each library is tried by itself.
 CAPTURE := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["capture"])
 add_captures = for library in $$($(1)/python -c '$(CAPTURE)'); do \
-	$(1)/pip install --only-binary :all: "$$library" || echo "note: $$library is not installed; see the README"; done
+	$(1)/pip install --only-binary :all: $(2) "$$library" || echo "note: $$library is not installed; see the README"; done
 
-.PHONY: install smoke test test-fast lint bench gpu-check test-oldest
+.PHONY: install smoke test test-long test-all test-fast lint bench gpu-check test-oldest
 
 install: $(READY)
 
@@ -21,7 +21,12 @@ smoke: $(READY)
 	$(BIN)/python tests/smoke.py
 
 test: $(READY)
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not long"
+
+test-long: $(READY)
+	$(BIN)/pytest -n 2 -m long
+
+test-all: test test-long
 
 test-fast: $(READY)
 	$(BIN)/pytest -n 2 --no-launches
@@ -37,15 +42,16 @@ bench: $(READY)
 gpu-check: $(READY)
 	$(BIN)/python tests/gpu_check.py $(ONLY)
 
-# The oldest libraries that we promise. `make test-oldest TORCH=2.11.0` tries another torch.
-TORCH ?= 2.9.1
+# The lowest version of each library that pyproject.toml names. `make test-oldest TORCH=2.11.0` tries another torch.
+TORCH ?= 2.9.0
 OLDEST := .venv-torch-$(TORCH)
 
 $(OLDEST)/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install -r requirements.txt "torch==$(TORCH)" "accelerate==1.15.*" "transformers==5.21.*"
-	$(call add_captures,$(OLDEST)/bin)
+	grep -oE '[A-Za-z_-]+>=[0-9.]+' pyproject.toml | grep -vE '^torch(vision)?>' | sed 's/>=/==/' > $(OLDEST)/lowest.txt
+	$(OLDEST)/bin/pip install -c $(OLDEST)/lowest.txt -r requirements.txt "torch==$(TORCH)"
+	$(call add_captures,$(OLDEST)/bin,-c $(OLDEST)/lowest.txt)
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest -n 2 $(ONLY)
+	$(OLDEST)/bin/pytest -n 2 -m "not long" $(ONLY)

@@ -36,10 +36,19 @@ SHOWN = 24
 
 @dataclass
 class Options(tk.DataOptions):
-    omitted = ("unseen_data",)
     model: str | None = option(None, "a hub id, a transformers folder, or an ImageGPT's run")
     folds: int = option(5, "parts that the images are cut into; each is scored by a head fitted to the rest", low=2)
     val_batch_size: int = option(64, "images per forward pass, over all processes", "--batch-size", low=1, free=True)
+
+
+def check_labels_are_new(options: Options, model_classes: tuple[str, ...], data_classes: tuple[str, ...]) -> None:
+    """The features of a model that was fine-tuned on an image give its label away, in whichever fold it lies."""
+    is_ours = bool(tk.read_record(options.model).data_identity)
+    if is_ours and set(model_classes) & set(data_classes) and not options.unseen_data:
+        raise tk.UserError(
+            f"{options.model} was fine-tuned on these classes, so its features may give the labels away.\n"
+            "Give the model that it started from, or if it has seen none of these images, add --unseen-data."
+        )
 
 
 def held_out_chances(features: Tensor, labels: Tensor, groups: np.ndarray | None, options: Options) -> Tensor:
@@ -71,6 +80,7 @@ def main(argv: list[str] | None = None) -> None:
 
     # The images, and their features
     data = tk.load_splits(accelerator, options, labelled=True, training=False, **source.framing)
+    check_labels_are_new(options, source.classes, data.classes)
     sets = [tk.drop_unreadable(accelerator, options, each) for each in (data.train, data.val)]
     model = build_classifier(source, data.classes).to(accelerator.device)
     fingerprints = {"model": backbone_fingerprint(model), "data": data.fingerprint}

@@ -56,7 +56,7 @@ DATA_PRESETS = ("sine", "omniglot", "cifar100", "digits")  # each has a data con
 
 @dataclass
 class Options(tk.TrainOptions):
-    omitted = ("workers", "unseen_data")
+    omitted = ("workers",)
     model_config: str = option("tf", "a preset's name or a YAML file", "-mc", free=True)
     data_config: str | None = option(
         None, "the same for the data; by default sine, or to suit --data", "-dc", free=True

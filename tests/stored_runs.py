@@ -23,7 +23,9 @@ RELEASES = ("20dfd14", "d69fd4e", "2e21e6b", "cf1ab9e")
 LENGTH = "--max-steps 4 --eval-every 2 --report-to none"
 TINY_TF = "hidden_dim=8|tf_layers=1|tf_heads=2|tf_ff_dim=8|qk_dim=4|v_dim=4|attn_loss_heads=1"
 TINY_GPT = "--data digits --image-size 8 --n-clusters 4 --n-layers 1 --hidden-size 8 --warmup-steps 2"
-TINY_VAE = "--data digits --image-size 8 --stride 2 --vocab-size 16 --ch 4 --z-channels 4 --res-blocks 1 --batch-size 16"
+TINY_VAE = (
+    "--data digits --image-size 8 --stride 2 --vocab-size 16 --ch 4 --z-channels 4 --res-blocks 1 --batch-size 16"
+)
 TINY_SPEEDRUN = "--data photos --image-size 16 --width 4 --batch-size 32"
 TINY_OBJECTS = "--image-size 16 --grid 2 --width 24 --depth 1 --patch 2 --channels 4 --rays 16 --samples 4"
 # Without --smoke, so that each has its default folder. The first word is the script.

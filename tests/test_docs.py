@@ -35,9 +35,10 @@ def flags_of(script):
     return names | negations | {"config"} if options else quoted_flags(SCRIPTS[script])
 
 
-@each_page
-def test_each_command_has_only_its_scripts_own_flags(page):
-    commands = re.findall(r"(?:scripts|examples)/(\w+\.py) (-[^`\n]*)", page.read_text().replace("\\\n", " "))
+def test_each_command_has_only_its_scripts_own_flags():
+    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
+    commands = re.findall(r"(?:scripts|examples)/(\w+\.py) +(-[^`\n]*)", text)
+    assert {script for script, _ in commands} >= {file.name for file in ROOT.glob("scripts/*.py")} - {"compare_runs.py"}
     for script, words in commands:
         used = set(map(dashed, re.findall(FLAG, words)))
         assert used - flags_of(script) == set(), f"{script} {words}"

@@ -1,4 +1,4 @@
-"""All that reads what earlier releases stored in another form. It gives today's form, and leaves the files as they are.
+"""All that reads what earlier releases stored in another form. It gives today's form, and rewrites no file.
 
 Format 1 began with a run.json of options and a data identity. Later releases added optional files and keys to it.
 """
@@ -96,6 +96,13 @@ def record_fields(model: Path, run: Path | None) -> dict[str, Any]:
         return dict(data_identity=stored["data_identity"], preprocessing=white, flip=flip, manifest=run)
     config = read_json(model / "config.json") if (model / "config.json").exists() else {}
     return dict(data_identity=config.get("trained_on", ""))
+
+
+def remove_indexes_of_models(run: Path) -> None:
+    """0.3.0 copied the run's index into each model folder, where it would be published. The run keeps its own."""
+    for model in ("model", "best", "finished/*/model", "finished/*/best"):
+        for path in run.glob(f"{model}/training/{INDEX}"):
+            path.unlink()
 
 
 def has_identity(stored: str, identity: str) -> bool:

@@ -1,3 +1,3 @@
 """The version of accelerate-vision, which pyproject.toml reads and every run records."""
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from captures import local_rays, poses, trace, write
 from launching import command, launch, refusal, results
-from stored_runs import words_of
+from stored_runs import some_weights, words_of
 
 LENS = dict(w=16, h=16, fl_x=24, fl_y=24, cx=8, cy=8)
 OTHER_KERNELS = {"MKL_CBWR": "COMPATIBLE", "ATEN_CPU_CAPABILITY": "default"}
@@ -83,3 +83,5 @@ def test_an_old_fit_is_found_when_its_views_have_moved(stored):
     (home / "lens" / "transforms.json").write_text(json.dumps(content))
     shutil.move(home / "lens", home / "moved")
     assert "resuming from step 2" in launch(*words_of("lens"), "--data", "moved", cwd=home)
+    (run,) = (home / "runs").iterdir()
+    assert some_weights(run) == pytest.approx(results(home, "expected.json")["weights"], abs=2e-4)

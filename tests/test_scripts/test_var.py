@@ -263,6 +263,15 @@ def test_twd_shrinks_the_decayed_weights_alone(tmp_path):
     assert torch.equal(decayed["pos_1LC"], plain["pos_1LC"])
 
 
-def test_vfast_compiles_the_encoder_in_its_mode():
-    prelude = "torch.compile = lambda call, mode: print('compiled', type(call.__self__).__name__, mode) or call"
-    assert "compiled Encoder max-autotune" in launch("train_var.py", *QUICK, "--vfast", 2, prelude=prelude)
+def test_vfast_compiles_the_encoder_in_its_mode_and_trains_alike(tmp_path):
+    prelude = """
+compile = torch.compile
+def on_a_cpu(call, mode):
+    print("compiled", type(call.__self__).__name__, mode)
+    return compile(call, backend="eager")
+torch.compile = on_a_cpu
+"""
+    output = launch("train_var.py", *QUICK, "--vfast", 2, "--output-dir", tmp_path / "compiled", prelude=prelude)
+    launch("train_var.py", *QUICK, "--output-dir", tmp_path / "plain")
+    assert "compiled Encoder max-autotune" in output
+    torch.testing.assert_close(weights(tmp_path / "compiled"), weights(tmp_path / "plain"), rtol=0, atol=0)

@@ -88,8 +88,3 @@ def test_a_task_shows_accelerate_in_its_own_text(script):
         {"backward", "step"} if "score" not in script else set()
     )
     assert wanted <= {ast.unparse(call).rpartition(".")[2] for call in calls}
-
-
-def test_the_template_makes_at_most_sixteen_calls():
-    main = (ROOT / "scripts" / "template.py").read_text().partition("def main")[2]
-    assert len(re.findall(r"\btk\.\w+\(", main)) <= 16

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 
 import pytest
 from launching import assert_same_weights, edited, launch, results
@@ -9,8 +10,10 @@ from stored_runs import CASES, RELEASES, TINY_VIT, some_weights, words_of
 
 import trainkit as tk
 from models.resnet import ResNet
+from models.speedrun import SpeedNet
 from models.triplane.direct import Planes
 from models.triplane.model import Triplane
+from models.triplane.photo import PhotoToPlanes
 from trainkit.old_runs import evidence_of
 from trainkit.tasks.classification import build_classifier, open_pretrained
 from trainkit.tasks.imagegpt import load_imagegpt
@@ -18,7 +21,7 @@ from trainkit.tasks.meta import read_weights
 from trainkit.tasks.var import load_var, load_vqvae
 
 LOADERS = {
-    "train_cifar.py": lambda path: tk.load_model(path, ResNet),
+    "train_cifar.py": lambda path: tk.load_model(path, ResNet, SpeedNet),
     "pretrain_imagegpt.py": load_imagegpt,
     "train_vqvae.py": load_vqvae,
     "train_var.py": lambda path: (load_var(path), load_vqvae(path)),
@@ -26,6 +29,7 @@ LOADERS = {
     "smoke_triplane.py": lambda path: tk.load_model(path, Triplane),
     "template.py": read_weights,
     "finetune_classifier.py": lambda path: build_classifier(open_pretrained(path)),
+    "train_triplane.py": lambda path: tk.load_model(path, PhotoToPlanes),
     "fit_triplane.py": lambda path: tk.load_model(path, Planes),
 }
 
@@ -55,7 +59,15 @@ def test_a_half_done_run_ends_as_its_release_would_have(stored, commit, case):
     assert some_weights(run_in(home)) == pytest.approx(expected["weights"], abs=2e-4)
     assert results(run_in(home))["examples"] == expected["results"]["examples"]
     assert LOADERS[script](str(run_in(home)))
+    assert list(run_in(home).glob("*/training/*.safetensors")) == []  # an index of the images, which gets published
     assert {path.resolve(): path.stat().st_mtime_ns for path in home.glob("tokens/*/*/*.npy")} == tokens
+
+
+@pytest.mark.parametrize("case", CASES[RELEASES[-1]])
+def test_a_finished_model_opens_away_from_its_run(stored, case):
+    home = stored(RELEASES[-1], case)
+    assert LOADERS[words_of(case)[0]](str(home / "finished"))
+    assert tk.read_record(home / "finished").data_fingerprint == results(run_in(home), "run.json")["data_fingerprint"]
 
 
 @pytest.mark.parametrize(("commit", "case"), [*((commit, "cifar") for commit in RELEASES), ("d69fd4e", "finetune")])
@@ -75,11 +87,14 @@ def test_an_old_run_is_known_by_its_pixels_when_it_is_compared(stored):
     assert evidence_of(run_in(stored("20dfd14", "cifar")))["data_fingerprint"] is None  # it has only names and sizes
 
 
-@pytest.mark.parametrize("name", ["template.py", "flow_matching.py", "simclr.py", "segmentation.py"])
-def test_a_copy_of_the_last_release_trains_as_todays_does(stored, tmp_path, name):
+COPIED = ["template.py", "flow_matching.py", "simclr.py", "segmentation.py"]
+
+
+@pytest.mark.parametrize(("commit", "name"), [*product(RELEASES[-2:], COPIED), (RELEASES[-1], "train_cifar.py")])
+def test_a_copy_of_a_released_script_trains_as_todays_does(stored, tmp_path, commit, name):
     flags = ["--smoke", "--max-steps", 3, "--output-dir"]
-    launch(name if name == "template.py" else f"../examples/{name}", *flags, tmp_path / "new")
-    copy = stored(RELEASES[-1], "scripts") / name
+    launch(name if name.startswith("t") else f"../examples/{name}", *flags, tmp_path / "new")
+    copy = stored(commit, "scripts") / name
     launch(copy, *flags, tmp_path / "old", "--stop-after", 1)
     launch(copy, "--output-dir", tmp_path / "old")
     assert_same_weights(tmp_path / "new", tmp_path / "old")

@@ -28,6 +28,7 @@ from trainkit.data.sets import HELD_OUT, hold_out
 from trainkit.errors import UserError, blame, say_once
 from trainkit.launch.options import DataOptions
 from trainkit.store.files import digest, replacing, with_tuples
+from trainkit.store.record import TrainingRecord
 
 INDEX = "roster.safetensors"  # in the run folder
 FEW = 2**14  # a split of up to this many images has every one's checksum, and a larger one a sample's
@@ -56,6 +57,7 @@ class Index:
     marks: np.ndarray | None = None  # (images, 4), by which an image is known when it is saved again; see copies.py
     inherited: np.ndarray | None = None  # the marks of all that the model's parents were trained on
     seen_before: np.ndarray | None = None  # true for the images that are among those
+    unrecorded_classes: tuple[str, ...] = ()  # of the parents that came without a record of their images
 
     @property
     def leaked(self) -> np.ndarray:
@@ -75,6 +77,17 @@ class Index:
         """Of the images' contents, order, labels and splits, and not of their names, place or times."""
         arrays = self.sizes, self.labels, self.checksums, self.trained
         return digest(self.classes, self.unseen_classes, [hashlib.sha256(each.data).hexdigest() for each in arrays])
+
+    @property
+    def images_fingerprint(self) -> str:
+        """The same, whichever images of the training split are held out."""
+        return replace(self, trained=np.arange(len(self.labels)) < self.first_split).fingerprint
+
+    @property
+    def scored_fingerprint(self) -> str:
+        """Of which images count in a score."""
+        is_scored = ~(self.trained | self.leaked)
+        return digest(self.images_fingerprint, hashlib.sha256(is_scored.data).hexdigest())
 
 
 def with_their_groups(chosen: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
@@ -97,7 +110,8 @@ class DataRequest:
     index: Index | None = None  # on the main process: of the run that is resumed, or the model that is scored or tuned
     is_own: bool = False  # whether `data` is meant to be that run's
     resumes: bool = False
-    model: str = ""  # the name of that model, if it is one of ours
+    model: str = ""  # the name of that model
+    record: TrainingRecord = field(default_factory=TrainingRecord)  # what its folder says about its training
 
     def place(self, flag: str) -> str:
         """Where the split of this flag lies. Its path is looked for inside the data first."""

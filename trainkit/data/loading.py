@@ -20,7 +20,7 @@ from trainkit.data.arrow import arrow_table, shards_source, table_files
 from trainkit.data.bad_images import replace_bad
 from trainkit.data.batches import UNUSED_WORKERS
 from trainkit.data.columns import NONE, READING_FLAGS, Reading, Table, folder_table, some, values_of, words_of
-from trainkit.data.copies import among, check_pairs, find_groups, look_at
+from trainkit.data.copies import check_pairs, find_groups, look_at
 from trainkit.data.decoding import Unread, decode, decoded_path
 from trainkit.data.files import Files, is_image, list_folder, spread, walk
 from trainkit.data.images import (
@@ -49,6 +49,7 @@ from trainkit.data.index import (
 from trainkit.data.label_files import is_named_for_labels, label_files, with_label_files
 from trainkit.data.named import NAMES, is_cifar_archive, read_cifar_archive, read_published, sets_in
 from trainkit.data.roles import Purpose, Roles, choose_roles, chosen_rows, has_several, labels_in
+from trainkit.data.seen import Seen, seen_by_model, with_parent
 from trainkit.data.sets import ImageData, ImageSet
 from trainkit.errors import UserError, blame, say, say_once
 from trainkit.launch.options import DataOptions, flag
@@ -200,7 +201,9 @@ def list_images(request: DataRequest, purpose: Purpose, read: list[tuple[str, Ta
     labels = [split.labels.cat.set_categories(classes).cat.codes for _, _, split in parts if split.labels is not None]
     sources = [each.source | {"flag": name} for name, each, _ in parts]
     unseen = unseen or [name for name in table.source.get("unseen", ()) if name in classes]
-    piece = request.index.piece if request.index else None
+    # Checksums compare only if they read the same pieces. A model's index needs them only if it has no marks.
+    kept = request.index
+    piece = kept.piece if kept and (request.resumes or kept.marks is None) else None
     index = new_index(splits, sources, rows, np.concatenate(labels if classes else [0 * rows]), classes, unseen, piece)
     is_as_published = table.source["kind"] == "named" and len(read) == 1 and len(rows) == len(table.items)
     if is_as_published and classes == table.declared["label"] and parts[0][2].name == "train":
@@ -245,29 +248,25 @@ def divided(found: Found, request: DataRequest, purpose: Purpose, framing: Frami
     marks, copies = look_at(found.splits, found.index.revision, request.bands, framing)
     is_published = found.index.sources[0]["kind"] == "named"  # it keeps its protocol
     index = replace(found.index, marks=marks, groups=None if is_published else find_groups(copies, found.named_groups))
-    seen = None if request.resumes else _seen_by(request, index, found.splits, is_published)
-    if request.index and not request.resumes and purpose == "training":
-        index = replace(index, inherited=request.index.seen, seen_before=None if is_published else seen)
-    needs_hashing = index.trained.all() and not is_published
-    index = with_held_out(index, hashed_tenth(index, found.named_groups) if needs_hashing else None)
-    trained = None if seen is None else with_their_groups(seen, index.groups)[-len(found.splits[-1]) :]
+
+    def with_tenth_held_out(index: Index) -> Index:
+        needs_hashing = index.trained.all() and not is_published
+        return with_held_out(index, hashed_tenth(index, found.named_groups) if needs_hashing else None)
+
+    as_for_a_new_model = with_tenth_held_out(index)
+    seen = Seen()
+    if not request.resumes:
+        tuning = purpose != "scoring"
+        seen = seen_by_model(request, as_for_a_new_model, found.splits, exactly=is_published, tuning=tuning)
+    if seen.images is None:
+        return replace(found, index=as_for_a_new_model, named_groups=None)
+
+    if purpose == "training":  # what the model has seen is not held out
+        index = with_tenth_held_out(with_parent(index, seen, keeps_its_split=is_published))
+    else:
+        index = as_for_a_new_model
+    trained = with_their_groups(seen.images, index.groups)[-len(found.splits[-1]) :]
     return replace(found, index=index, named_groups=None, trained=trained)
-
-
-def _seen_by(request: DataRequest, index: Index, splits: list[Items], exactly: bool) -> np.ndarray | None:
-    """Which of the images the request's model and its parents were trained on. None if it has no record."""
-    kept = request.index
-    if kept and has_same_images(kept, index):
-        return kept.trained | kept.leaked
-    seen = kept.seen if kept else None
-    if seen is not None and index.marks is not None:
-        return among(index.marks, seen, exactly)
-    if request.model and not request.unseen_data:
-        raise UserError(
-            f"{request.model} is from an earlier release, whose record cannot tell whether it was trained on these "
-            "images. If it was trained on none of them, add --unseen-data"
-        )
-    return np.concatenate([trained_on(kept, items, range(len(items))) for items in splits]) if kept else None
 
 
 def describe_split(index: Index) -> None:

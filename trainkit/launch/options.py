@@ -100,7 +100,7 @@ class DataOptions(LaunchOptions):
     class_depth: int | None = option(None, "the label is this many levels of folders", low=1, high=16)
     white_level: int | None = option(None, "the value of white in 16-bit images; by default 65535", low=1, high=2**32)
     bands: str | None = option(None, "a TIFF's red, green and blue bands, counted from 1, as in 4,3,2", words="joined")
-    unseen_data: bool = option(False, "vouch that an older model was trained on none of these images", free=True)
+    unseen_data: bool = option(False, "vouch that the model was trained on none of these images", free=True)
     max_bad_share: float = option(0.05, "stop if a greater share of images cannot be read", low=0, high=1, free=True)
 
 

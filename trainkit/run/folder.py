@@ -22,7 +22,7 @@ from trainkit.errors import UserError, blame, say
 from trainkit.launch.environment import command_with, script_name
 from trainkit.launch.job import end_job, on_main, real_precision
 from trainkit.launch.options import LaunchOptions, Layer, TrainOptions, defaults_of, layer_of
-from trainkit.old_runs import has_identity, read_run_json
+from trainkit.old_runs import has_identity, read_run_json, remove_indexes_of_models
 from trainkit.run.accuracy import ANSWERS
 from trainkit.run.checkpoints import DRAFTS, drafting, list_checkpoints, step_of
 from trainkit.run.code import Code, fingerprint_of, git_facts, keep_code, read_code
@@ -38,10 +38,11 @@ from trainkit.run.sharding import gathered
 from trainkit.run.state import Run
 from trainkit.run.timing import steady_speed
 from trainkit.run.trackers import check_trackers
-from trainkit.run.training_record import record_of, write_record
+from trainkit.run.training_record import record_of
 from trainkit.store.cache import is_writable
 from trainkit.store.files import FORMAT_VERSION, publish, read_json, set_aside, write_json
 from trainkit.store.pictures import plot_curves
+from trainkit.store.record import save_record
 from trainkit.store.weights import class_name, config_of, model_fingerprint
 from trainkit.version import VERSION
 
@@ -168,6 +169,7 @@ def _open_folder(run: Run, index: Index | None, asked: Mapping[str, Any], inheri
     if inherited:
         copy_from_parent(run, inherited)
         say(f"forked from {inherited}")
+    remove_indexes_of_models(folder)
     _rehearse_ending(run)
     return False
 
@@ -282,7 +284,7 @@ def _publish_model(run: Run, name: str) -> None:
 def _write_model(run: Run, model: nn.Module, name: str) -> None:
     with drafting(run, name) as draft:
         run.save_model(model, draft)
-        write_record(run.record, run.folder, draft)
+        save_record(run.record, draft)
         if not (run.folder / name).exists():
             publish(draft, run.folder / name)
             return

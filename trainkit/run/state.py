@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trainkit.compression.hook import Compression
 from trainkit.data.bad_images import Tally
 from trainkit.launch.options import TrainOptions
-from trainkit.run.training_record import TrainingRecord
+from trainkit.store.record import TrainingRecord
 from trainkit.store.weights import save_model
 
 

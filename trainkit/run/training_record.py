@@ -2,56 +2,34 @@
 
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from trainkit.data.index import INDEX, DataRequest, read_index, save_index
+from trainkit.data.index import INDEX, DataRequest, read_index
 from trainkit.data.sets import ImageData, ImageSet
 from trainkit.errors import UserError, blame, say
 from trainkit.old_runs import record_fields, stored_index, with_marks
-from trainkit.store.files import FORMAT_VERSION, read_json, write_json
+from trainkit.store.record import RECORD, TRAINING, TrainingRecord, load_record
 from trainkit.store.weights import hub_file, is_hub_name
-
-TRAINING = "training"  # the folder inside a model's
-
-
-@dataclass(frozen=True)
-class TrainingRecord:
-    data_fingerprint: str = ""
-    data_identity: str = ""  # see Index
-    classes: tuple[str, ...] = ()
-    preprocessing: dict[str, Any] = field(default_factory=dict)  # the fields of Framing
-    flip: bool | None = None  # whether training mirrored the images, if that is known
-    manifest: Path | None = None  # the folder that lists the trained and the held-out images
-
-    @property
-    def white_level(self) -> int | None:
-        return self.preprocessing.get("white")
-
-    @property
-    def bands(self) -> str | None:
-        return self.preprocessing.get("bands")
 
 
 def record_of(data: ImageData | str, flip: bool | None) -> TrainingRecord:
     if isinstance(data, str):
         return TrainingRecord(data, data, flip=flip)
-    return TrainingRecord(data.fingerprint, data.identity, data.classes, data.train.framing._asdict(), flip)
-
-
-def write_record(record: TrainingRecord, run: Path, model: Path) -> None:
-    """Without the files' names or any path, as a model's folder may be published."""
-    stored = asdict(record)
-    del stored["manifest"]
-    write_json(model / TRAINING / "record.json", {"format_version": FORMAT_VERSION, **stored})
-    if index := read_index(run):
-        save_index(replace(index, names=np.zeros(0, np.uint8), sources=(), rows=None, revision=""), model / TRAINING)
+    return TrainingRecord(
+        data_fingerprint=data.fingerprint,
+        data_identity=data.identity,
+        classes=data.classes,
+        preprocessing=data.train.framing._asdict(),
+        flip=flip,
+        images_fingerprint=data.index.images_fingerprint,
+        scored_fingerprint=data.index.scored_fingerprint,
+    )
 
 
 def run_of(model: Path) -> Path | None:
@@ -75,21 +53,21 @@ def read_record(model: str | Path | None) -> TrainingRecord:
     if not model or not os.path.isdir(folder):
         return TrainingRecord()
     run = run_of(folder)
-    if (folder / TRAINING / "record.json").exists():
-        stored = read_json(folder / TRAINING / "record.json")
-        del stored["format_version"]
-        return replace(TrainingRecord(**stored), classes=tuple(stored["classes"]), manifest=run or folder / TRAINING)
+    if (folder / RECORD).exists():
+        return replace(load_record(folder), manifest=run or folder / TRAINING)  # 0.3.0 kept an index there
     return TrainingRecord(**record_fields(folder, run))
 
 
 def knowing(request: DataRequest, model: str | Path) -> DataRequest:
     """`request` with the Index of a saved model, which knows what that has seen. For the main process."""
     record = read_record(model)
-    index = stored_index(record.manifest, record.data_identity, request)
     run = record.manifest if record.manifest and (record.manifest / "run.json").exists() else None
+    if record.manifest and not run:
+        return replace(request, index=read_index(record.manifest), model=str(model), record=record)
+    index = stored_index(record.manifest, record.data_identity, request)
     if run and not request.is_own and (index is None or index.marks is None):
         index = with_marks(run) or index
-    return replace(request, index=index, model=str(model) if record.data_identity else "")
+    return replace(request, index=index, model=str(model), record=record)
 
 
 def unseen_images(data: ImageData) -> ImageSet:

@@ -2,16 +2,20 @@
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from launching import launch, refusal, results
+from launching import contents, launch, refusal, results
 from layouts import index_of, put
 from PIL import Image
 
 import trainkit as tk
+from trainkit.data.columns import Reading
 from trainkit.data.copies import among, look_at
 from trainkit.run import training_record
+from trainkit.store.record import RECORD
 
 CIFAR = ["train_cifar.py", "--smoke", "--max-steps", 2, "--batch-size", 16]
 
@@ -56,10 +60,11 @@ def test_a_dataset_with_nothing_unseen_to_score_stops(accelerator, tmp_path):
 
 @pytest.fixture(scope="module")
 def parent(tmp_path_factory):
-    """A model that was trained on images 0 to 99, away from its run; and the images that it held out."""
+    """A run on images 0 to 99 with a copy of its model, and the images that it held out."""
     root = tmp_path_factory.mktemp("parent")
     launch(*CIFAR, "--data", write(root / "data", range(100)), "--output-dir", root / "run")
-    return shutil.copytree(root / "run" / "model", root / "published"), held_out(index_of(root / "data"))
+    copy = shutil.copytree(root / "run" / "model", root / "published")
+    return SimpleNamespace(run=root / "run", copy=copy, data=root / "data", held=held_out(index_of(root / "data")))
 
 
 def scored(model, data, folder, *flags):
@@ -67,28 +72,120 @@ def scored(model, data, folder, *flags):
     return results(folder)["examples"]
 
 
+def unseen(accelerator, model, data, **settings):
+    """The numbers of the images on which `model` would be scored."""
+    request = training_record.knowing(tk.DataRequest(str(data), **settings), model)
+    images = tk.unseen_images(tk.load_data(accelerator, request, 8, training=False))
+    return {int(Path(images.items[row]).stem) for row in images.rows}
+
+
+def tuning_data(accelerator, model, data, **settings):
+    return tk.load_data(accelerator, training_record.knowing(tk.DataRequest(str(data), **settings), model), 8)
+
+
 def test_images_that_were_saved_again_are_not_scored(parent, tmp_path):
-    model, held = parent
-    assert scored(model, write(tmp_path / "data", range(110), "png"), tmp_path / "out") == len(held) + 10
+    assert scored(parent.run, write(tmp_path / "data", range(110), "png"), tmp_path / "out") == len(parent.held) + 10
 
 
-def test_a_model_knows_what_its_parent_saw(parent, tmp_path):
-    model, held = parent
+def test_a_run_knows_what_its_parent_saw(accelerator, parent, tmp_path):
     data = write(tmp_path / "data", range(50, 150), "png")
-    launch(*CIFAR, "--init-from", model, "--data", data, "--output-dir", run := tmp_path / "run")
+    launch(*CIFAR, "--init-from", parent.run, "--data", data, "--output-dir", run := tmp_path / "run")
     its_held = held_out(tk.data.index.read_index(run))
-    assert its_held and its_held <= held | set(range(100, 150))
-    unseen = (held - set(range(50, 150))) | its_held
-    assert scored(run, write(tmp_path / "all", range(150)), tmp_path / "out") == len(unseen)
+    assert its_held and its_held <= parent.held | set(range(100, 150))
+    expected = (parent.held - set(range(50, 150))) | its_held
+    assert unseen(accelerator, run, write(tmp_path / "all", range(150))) == expected
+
+    # Its copy cannot tell which images its parent kept from being held out.
+    copy = shutil.copytree(run / "model", tmp_path / "copy")
+    with pytest.raises(tk.UserError, match="its run held out others"):
+        unseen(accelerator, copy, data, unseen_data=True)
 
 
-def test_the_record_comes_from_the_hub_too(parent, monkeypatch):
+def test_a_model_folder_is_as_large_for_any_number_of_images(parent, tmp_path):
+    launch(*CIFAR, "--data", write(tmp_path / "data", range(300)), "--output-dir", tmp_path / "run")
+    for name in ("model", "best"):
+        few, many = (contents(run / name) for run in (parent.run, tmp_path / "run"))
+        assert {str(path) for path in many} - {"score.json"} == {"config.json", "model.safetensors", RECORD}
+        for path in ("model.safetensors", RECORD):  # the others hold floats, of any number of digits
+            assert len(few[Path(path)]) == len(many[Path(path)])
+
+
+def test_a_copied_model_scores_what_its_run_held_out(accelerator, parent, tmp_path):
+    moved = shutil.copytree(parent.data, tmp_path / "moved")
+    assert unseen(accelerator, parent.copy, moved) == parent.held
+
+
+@pytest.mark.parametrize("seeds", [range(101), range(1, 100), range(200, 230)], ids=["one more", "one fewer", "new"])
+def test_a_copied_model_is_scored_on_other_data_only_on_the_users_word(accelerator, parent, tmp_path, seeds):
+    data = write(tmp_path, seeds)
+    with pytest.raises(tk.UserError, match="add --unseen-data"):
+        unseen(accelerator, parent.copy, data)
+    assert unseen(accelerator, parent.copy, data, unseen_data=True) == set(seeds)
+
+
+def test_a_copied_model_is_fine_tuned_unasked_on_its_own_data_or_on_other_classes(accelerator, parent, tmp_path):
+    assert held_out(tuning_data(accelerator, parent.copy, parent.data).index) == parent.held
+    data = write(tmp_path, range(50, 150))
+    with pytest.raises(tk.UserError, match="add --unseen-data"):
+        tuning_data(accelerator, parent.copy, data)
+    for old, new in {"0": "cat", "1": "dog"}.items():
+        (data / old).rename(data / new)
+    assert held_out(tuning_data(accelerator, parent.copy, data).index) == held_out(index_of(data))
+
+
+def test_the_users_word_for_one_dataset_does_not_cover_the_next(accelerator, parent, tmp_path):
+    data = write(tmp_path / "data", range(200, 260))
+    launch(*CIFAR, "--init-from", parent.copy, "--data", data, "--unseen-data", "--output-dir", tmp_path / "run")
+    assert unseen(accelerator, tmp_path / "run", data) == held_out(index_of(data))
+    with pytest.raises(tk.UserError, match="started from a model that had no record"):
+        unseen(accelerator, tmp_path / "run", parent.data)
+
+
+def test_a_copied_model_needs_the_groups_of_its_run(accelerator, tmp_path):
+    data = write(tmp_path / "data", range(60))
+    rows = [f"{seed % 2}/{seed}.jpg,{seed % 2},{seed // 4}\n" for seed in range(60)]
+    (data / "labels.csv").write_text("".join(["file,label,site\n", *rows]))
+    launch(*CIFAR, "--data", data, "--group-column", "site", "--output-dir", tmp_path / "run")
+    copy = shutil.copytree(tmp_path / "run" / "model", tmp_path / "copy")
+    with pytest.raises(tk.UserError, match="--group-column"):
+        unseen(accelerator, copy, data)
+    expected = held_out(tk.data.index.read_index(tmp_path / "run"))
+    assert unseen(accelerator, copy, data, reading=Reading(group_column="site")) == expected
+
+
+@pytest.fixture
+def published_before(stored, tmp_path):
+    """A model of 0.3.0 away from its run, its data, and the images that it held out."""
+    home = stored("cf1ab9e", "cifar")
+    (run,) = (home / "runs").iterdir()
+    return home / "finished", home / "photos", held_out(tk.data.index.read_index(run))
+
+
+def test_the_index_in_an_earlier_model_is_still_used(accelerator, published_before):
+    model, data, held = published_before
+    photo(0).save(data / "0" / "500.png")
+    assert unseen(accelerator, model, data) == held | {500}
+
+
+def test_an_earlier_model_without_its_index_scores_what_it_held_out(accelerator, published_before):
+    model, data, held = published_before
+    (model / "training" / "roster.safetensors").unlink()
+    assert unseen(accelerator, model, data) == held
+
+
+def test_an_earlier_record_comes_from_the_hub_too(published_before, monkeypatch):
+    model, _, held = published_before
     asked = []
-    monkeypatch.setattr(training_record, "hub_file", lambda _, name: parent[0] / name)
+    monkeypatch.setattr(training_record, "hub_file", lambda _, name: model / name)
     monkeypatch.setattr(training_record, "hf_hub_download", lambda _, name: asked.append(name))
     request = training_record.knowing(tk.DataRequest("digits"), "owner/model")
-    assert len(request.index.seen) == 100 - len(parent[1])
-    assert {f"training/{file.name}" for file in (parent[0] / "training").iterdir()} == set(asked)
+    assert len(request.index.seen) == 100 - len(held)
+    assert {f"training/{file.name}" for file in (model / "training").iterdir()} == set(asked)
+
+
+def test_folds_are_not_scored_on_the_features_of_a_model_that_knows_their_labels(stored):
+    home = stored("cf1ab9e", "finetune")
+    assert "give the labels away" in refusal("cross_validate.py", "--model", "finished", "--data", "photos", cwd=home)
 
 
 def test_an_older_model_needs_its_data_or_the_users_word(stored, tmp_path):

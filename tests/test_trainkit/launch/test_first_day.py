@@ -16,6 +16,7 @@ from launching import (
     edited,
     free_port,
     launch,
+    metrics,
     refusal,
     results,
     wait_until,
@@ -65,7 +66,10 @@ def test_the_checker_keeps_the_activation_of_timms_sync_batch_norm(tmp_path):
 def test_a_compiled_tokenizer_trains_with_its_discriminator(tmp_path):
     """It joins after a quarter of the steps, when a backward pass that frees its buffers has been compiled."""
     words = ["train_vqvae.py", *SHORT, "--recipe", "sharp", "--pn", 4, "--ch", 4, "--batch-size", 8]
-    assert "adaptive_weight" in launch(*words, env={"ACCELERATE_DYNAMO_BACKEND": "aot_eager"})
+    launch(*words, "--output-dir", tmp_path / "compiled", env={"ACCELERATE_DYNAMO_BACKEND": "aot_eager"})
+    launch(*words, "--output-dir", tmp_path / "eager")
+    compiled, eager = (metrics(tmp_path / name)[-1] for name in ("compiled", "eager"))
+    assert compiled["adaptive_weight"] > 0 and compiled == pytest.approx(eager, rel=0.02)
 
 
 # As under CUDA graphs, each compiled call writes over the outputs of the one before.
@@ -209,7 +213,9 @@ def test_a_gpu_defaults_to_bf16_if_it_has_it(monkeypatch, is_native, configured,
 
 def test_a_run_keeps_the_precision_that_it_began_with(tmp_path):
     words = ["template.py", "--data", "digits", "--image-size", 8, "--max-steps", 2]
+    launch(*words, "--output-dir", "whole", cwd=tmp_path)
     launch(*words, "--stop-after", 1, cwd=tmp_path)
     native = "torch.cpu._is_avx512_bf16_supported = lambda: True"
     output = launch(*words, cwd=tmp_path, prelude=native, env={"ACCELERATE_MIXED_PRECISION": "bf16"})
     assert "precision fp32" in output and "resuming from step 1" in output
+    assert_same_weights(tmp_path / "whole", *(tmp_path / "runs").iterdir())

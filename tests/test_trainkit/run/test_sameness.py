@@ -3,15 +3,19 @@
 import random
 import shutil
 
+import pandas as pd
 import pytest
 import torch
-from launching import launch, results
+from launching import assert_same_weights, launch, results
 from layouts import dataset, index_of
 from PIL import Image
 from torch import nn
+from torchvision.transforms.functional import pil_to_tensor
 
 import trainkit as tk
+from models.resnet import ResNet
 from trainkit.old_runs import has_identity
+from trainkit.store.record import RECORD, TrainingRecord, load_record, save_record
 
 # Without --smoke, so that it finds its default folder.
 TEMPLATE = ["template.py", "--image-size", 8, "--width", 4, "--batch-size", 32, "--max-steps", 4]
@@ -106,9 +110,12 @@ def test_a_run_resumes_with_its_data_moved_and_its_source_gone(data, tmp_path, w
     script, *flags = words.split()
     launch(script, "--smoke", "--max-steps", 1, "--output-dir", tmp_path / "source")
     flags += ["--init-from", "source", "--batch-size", 32, "--max-steps", 2]
+    launch(script, *flags, "--data", data, "--output-dir", "whole", cwd=tmp_path)
     launch(script, *flags, "--data", data, "--stop-after", 1, cwd=tmp_path)
     shutil.rmtree(tmp_path / "source")
     assert "resuming from step 1" in launch(script, *flags, "--data", data.rename(tmp_path / "moved"), cwd=tmp_path)
+    (run,) = (tmp_path / "runs").iterdir()
+    assert_same_weights(tmp_path / "whole", run)
 
 
 @pytest.fixture(scope="module")
@@ -133,10 +140,17 @@ def test_the_record_says_how_the_model_was_trained(published, digit_folders):
     assert (record.flip, record.preprocessing["side"]) == (False, 8)
 
 
-def test_the_record_names_no_file(published):
-    assert not any(b".png" in file.read_bytes() for file in (published[0] / "training").iterdir())
+def test_the_record_of_a_scripts_own_data_holds_no_path(tmp_path):
+    save_record(TrainingRecord("/home/ada/scans", "/home/ada/scans"), tmp_path)
+    assert load_record(tmp_path).data_fingerprint == tk.digest("/home/ada/scans")
+    assert b"ada" not in (tmp_path / RECORD).read_bytes()
 
 
-def test_predicting_writes_its_results(published, digit_folders, tmp_path):
-    launch("train_cifar.py", "--predict", digit_folders, "--init-from", published[0], "--output-dir", tmp_path)
-    assert results(tmp_path)["examples"] == 300
+def test_a_copied_model_predicts_unasked_what_it_gives_in_python(published, data, tmp_path):
+    (data / "0" / "0.png").unlink()  # so that it is other data
+    launch("train_cifar.py", "--predict", data, "--init-from", published[0], "--output-dir", tmp_path / "out")
+    rows = pd.read_csv(tmp_path / "out" / "predictions.csv")
+    images = torch.stack([pil_to_tensor(Image.open(file).convert("RGB")) for file in rows["file"]])
+    confidences, classes = tk.load_model(published[0], ResNet)(images).softmax(1).max(1)
+    assert rows["class"].tolist() == classes.tolist() and results(tmp_path / "out")["examples"] == len(rows) == 299
+    assert rows["confidence"].tolist() == pytest.approx(confidences.tolist(), abs=1e-3)
