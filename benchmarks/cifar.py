@@ -13,8 +13,8 @@ from torchvision import transforms
 from benchmarks.harness import DEVICE, PRECISIONS, Comparison, autocast
 from models.resnet import ResNet, ResNetConfig
 from trainkit import ImageSet, crop_and_flip
-from trainkit.data.batches import global_batch
 from trainkit.data.images import Framing
+from trainkit.run.batches import global_batch
 
 BATCH, IMAGES = 256, 4096
 SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9, weight_decay=1e-4)

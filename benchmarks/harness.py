@@ -11,7 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainkit.launch.job import has_native_bf16
+from trainkit.launch.accelerator import has_native_bf16
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PRECISIONS = ["fp32", "bf16"] if has_native_bf16(DEVICE.type == "cpu") else ["fp32"]

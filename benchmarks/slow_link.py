@@ -28,7 +28,7 @@ import trainkit as tk
 from models.resnet import ResNet, ResNetConfig
 from trainkit.compression.hook import Compression, quantised_allreduce
 from trainkit.compression.powersgd import low_rank_allreduce
-from trainkit.data.batches import global_batch
+from trainkit.run.batches import global_batch
 
 METHODS = ["exact", "fp16", "PowerSGD 4", "PowerSGD 16", "4 bits", "2 bits", "1 bit"]
 

@@ -29,12 +29,9 @@ import trainkit as tk
 
 IGNORED = 255
 
-LOADING_FLAGS = ("dataset_dir", "white_level", "bands", "unseen_data", "max_device_gib", "max_bad_share")
-
 
 @dataclass
-class Options(tk.TrainOptions):
-    omitted = (*tk.READING_FLAGS, *LOADING_FLAGS)
+class Options(tk.RunOptions):  # which has none of the flags that read --data
     data: str = tk.option("", "a folder with images/ and masks/")
     image_size: int = tk.common("image_size", 64)
     batch_size: int = tk.common("batch_size", 32)
@@ -116,13 +113,17 @@ def main(argv: list[str] | None = None) -> None:
 
     # Data: a tenth is held out
     scratch = tempfile.TemporaryDirectory()
-    root = write_digits(Path(scratch.name)) if options.smoke and not options.data else Path(options.data).expanduser()
+    root = Path(options.data).expanduser()
+    if options.smoke and not options.data:
+        root = write_digits(Path(scratch.name))
     pairs = [(file, root / "masks" / f"{file.stem}.png") for file in sorted(root.glob("images/[!.]*"))]
     if len(pairs) < 2:
         raise tk.UserError("give --data a folder with at least two files in images/, and their masks in masks/")
     fingerprint = tk.files_fingerprint([file for pair in pairs for file in pair])
     options = tk.find_run(accelerator, options, data=fingerprint)
-    kept, held = ([pairs[index] for index in part] for part in tk.hold_out(torch.zeros(len(pairs), dtype=torch.long)))
+    kept_indices, held_indices = tk.hold_out(torch.zeros(len(pairs), dtype=torch.long))
+    kept = [pairs[index] for index in kept_indices]
+    held = [pairs[index] for index in held_indices]
     size = (options.image_size, options.image_size)
     train = Masked(kept, v2.Compose([v2.RandomResizedCrop(size, (0.5, 1)), v2.RandomHorizontalFlip()]), options.classes)
     val = Masked(held, v2.Resize(size), options.classes)

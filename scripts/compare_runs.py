@@ -122,7 +122,7 @@ def read_run(folder: Path) -> Run | None:
     settings = flattened(options) | {name: stored[name] for name in ("script", "precision") if name in stored}
     if stored:
         if "data_fingerprint" not in stored:
-            from trainkit.old_runs import evidence_of  # which imports torch
+            from trainkit.old_runs.runs import evidence_of  # which imports torch
 
             stored = evidence_of(folder)
         fingerprints = {name: None for name in MODEL_OPTIONS if options.get(name)} | stored.get("sources", {})

@@ -20,7 +20,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from einops import rearrange
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torchvision.transforms import v2
@@ -76,9 +75,11 @@ def fast_recipe(model: Classifier) -> FastRecipe:
 @dataclass
 class Options(tk.TrainOptions):
     init_from: str | None = option(None, "a hub id, a transformers folder, or an ImageGPT's run", "--model")
-    recipe: Literal["gentle", "fast"] = option("gentle", "by default fast, which freezes the first layers")
+    recipe: Literal["gentle", "fast"] = option("fast", "fast freezes the first layers; --freeze implies gentle")
     batch_size: int = common("batch_size", 16)
-    epochs: float = common("epochs", 6.0)
+    epochs: float = option(
+        6.0, "by default 6, or 2 under the fast recipe for a backbone without batch norm", above=0, free=True
+    )
     learning_rate: float | None = option(
         None, "the head's peak learning rate; by default from its weights", "--lr", above=0
     )
@@ -101,6 +102,13 @@ class Options(tk.TrainOptions):
 SMOKE = dict(data="digits", recipe="gentle", batch_size=64, epochs=2, crop_scale=0.9, flip=False)
 
 
+def read_options(argv: list[str] | None) -> Options:
+    options = tk.parse_options(Options, SMOKE, argv=argv)
+    if options.freeze:
+        options = tk.with_preset(options, dict(recipe="gentle"))
+    return options
+
+
 def check_options(accelerator: Accelerator, options: Options) -> None:
     for name in (*AUGMENTATIONS, "backbone_lr", "pretraining_loss"):
         if options.freeze and tk.was_typed(options, name) and getattr(options, name):
@@ -120,9 +128,12 @@ def typical_size(parameters: list[nn.Parameter]) -> float:
 def peak_rates(options: Options, model: Classifier) -> list[float]:
     """The learning rates of GROUPS."""
     has_batch_norm = any("running_mean" in name for name in model.state_dict())
-    share = BATCH_NORM_RATE if has_batch_norm else BACKBONE_RATE
     if options.recipe == "fast":
         share = fast_recipe(model).backbone_rate
+    elif has_batch_norm:
+        share = BATCH_NORM_RATE
+    else:
+        share = BACKBONE_RATE
     head = options.learning_rate or HEAD_RATE * typical_size(model.head_parameters())
     backbone = options.backbone_lr or share * typical_size(model.backbone_parameters())
     return [head, backbone]
@@ -143,9 +154,8 @@ def start_from_head(
 ) -> None:
     """Fit a new head by logistic regression on the frozen features, and score it. The learning rates follow from it."""
     accelerator = run.accelerator
-    train, val = feature_sets(
-        accelerator, options, model, data, data.train if options.freeze else some_of_each(data.train)
-    )
+    images = data.train if options.freeze else some_of_each(data.train)
+    train, val = feature_sets(accelerator, options, model, data, images)
     if not is_trained:
         fit_head(accelerator, model, some_of_each(train), options.balance, matrix)
     loader = accelerator.prepare(tk.eval_loader(accelerator, val, options.val_batch_size))
@@ -177,18 +187,28 @@ def augment(options: Options, images: Tensor, targets: Tensor, side: int, step: 
         windows.append(random_window(images.shape[-1], options.crop_scale, options.flip))
         states.append(torch.get_rng_state())
     images = resized_crops(images, windows, side)
-    for row, state in enumerate(states if options.rand_augment else ()):  # each image gets its own operations
-        torch.set_rng_state(state)
-        images[row] = v2.RandAugment(magnitude=options.rand_augment)(images[row])
-    if not options.mixup:
-        return [images, targets]
+    if options.rand_augment:
+        for row, state in enumerate(states):  # each image gets its own operations
+            torch.set_rng_state(state)
+            images[row] = v2.RandAugment(magnitude=options.rand_augment)(images[row])
+    if options.mixup:
+        torch.default_generator.manual_seed(tk.derive_seed(options.seed, "mixup", step))
+        images, targets = mixup_pairs(images, targets, options.mixup)
+    return [images, targets]
 
-    # MixUp blends each row with the one before. With two rows, neighbours blend, however the batch was shared out.
-    torch.default_generator.manual_seed(tk.derive_seed(options.seed, "mixup", step))
-    two_rows = rearrange(images.float(), "(b two) c y x -> two (b c) y x", two=2)
-    two_rows, targets = v2.MixUp(alpha=options.mixup)(two_rows, rearrange(targets, "(b two) k -> two (b k)", two=2))
-    images = rearrange(two_rows, "two (b c) y x -> (b two) c y x", c=3)
-    return [images, rearrange(targets, "two (b k) -> (b two) k", b=len(images) // 2)]
+
+def mixup_pairs(images: Tensor, targets: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
+    """Blend examples 0 and 1, 2 and 3, and so on, with one weight for the whole batch (Zhang et al. 2018).
+
+    torchvision's MixUp blends each example with the one before, so its result depends on how the batch is cut.
+    """
+    concentration = torch.tensor([alpha])
+    weight = torch.distributions.Beta(concentration, concentration).sample().item()
+    partners = torch.arange(len(images), device=images.device) ^ 1  # 1, 0, 3, 2, ...
+    images = images.float()
+    mixed_images = weight * images + (1 - weight) * images[partners]
+    mixed_targets = weight * targets + (1 - weight) * targets[partners]
+    return mixed_images, mixed_targets
 
 
 def train(accelerator: Accelerator, options: Options) -> None:
@@ -197,23 +217,31 @@ def train(accelerator: Accelerator, options: Options) -> None:
 
     # Data
     resumed = tk.resumed_run(options)
-    source = own_base(resumed) if resumed else starting_model(options.init_from, options.image_size, options.smoke)
+    if resumed:
+        source = own_base(resumed)
+    else:
+        source = starting_model(options.init_from, options.image_size, options.smoke)
     data = tk.load_splits(accelerator, options, labelled=True, several_labels=True, **source.framing)
-    labels = label_names(data)
-    matrix = label_matrix(data, labels).to(accelerator.device) if labels else None
-    if labels and options.balance:
+    labels = label_names(data)  # empty unless an image may have several, each of which then gets a logit
+    several = bool(labels)
+    matrix = None
+    if several:
+        matrix = label_matrix(data, labels).to(accelerator.device)
+    if several and options.balance:
         raise tk.UserError("--balance weighs classes, and these images have several labels each: leave it out")
-    weights = class_weights(data).to(accelerator.device) if options.balance else None
+    weights = None
+    if options.balance:
+        weights = class_weights(data).to(accelerator.device)
 
     # Model and optimiser. The model stays in eval mode, but for batch norm under the fast recipe.
-    has_head = source.has_head_for(labels or data.classes, several=bool(labels))
-    metric = "mean_average_precision" if labels else "accuracy"
-    model = build_classifier(source, labels or data.classes, several=bool(labels))
+    has_head = source.has_head_for(labels or data.classes, several)
+    metric = "mean_average_precision" if several else "accuracy"
+    model = build_classifier(source, labels or data.classes, several)
     sources = {"init_from": backbone_fingerprint(model)} if source.weights else {}
     model.freeze_unused()
     if options.pretraining_loss:
         add_pixel_head(model, source.weights)
-    adapting = nn.ModuleList()
+    adapting = nn.ModuleList()  # the layers that are in training mode during a step
     if options.recipe == "fast":
         recipe = fast_recipe(model)
         options = tk.with_preset(options, dict(epochs=recipe.epochs))
@@ -269,9 +297,11 @@ def train(accelerator: Accelerator, options: Options) -> None:
                 side = source.preprocessing.side
                 inputs, targets = augment(options, inputs, targets, side, step, first=number * len(inputs))
             with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
-                losses = losses_of(net(inputs), targets, options.label_smoothing, several=bool(labels))
+                losses = losses_of(net(inputs), targets, options.label_smoothing, several)
                 # Not cross_entropy's own weights, which would turn a common image's smoothing into a rare label.
-                loss = losses.mean() if weights is None else (losses * (targets @ weights)).mean()
+                if weights is not None:
+                    losses = losses * (targets @ weights)
+                loss = losses.mean()
                 if options.pretraining_loss:
                     loss = loss + options.pretraining_loss * pretraining_loss(run, model, inputs)
                 accelerator.backward(loss)
@@ -292,7 +322,7 @@ def train(accelerator: Accelerator, options: Options) -> None:
             scores = score(accelerator, scored, batches, data.val, matrix, pictures)
             run.state["classes"] = scores.pop("classes")
             tk.log_and_keep_best(run, scores, metric, higher_is_better=True)
-        lr = factor * peaks["head" if options.freeze else "backbone"]
+        lr = optimizer.param_groups[-1]["lr"]  # the backbone's, unless that is frozen
         tk.end_step(run, lr=lr, epoch=step / steps_per_epoch)  # logs, saves and stops, each when it is due
 
     tk.finish_run(run, **{name: value for name, value in run.state.items() if name != "rates"})
@@ -314,8 +344,11 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
         images = tk.load_unlabelled(options.predict, **source.framing, **reading)
     else:
         data = tk.load_data(accelerator, request, training=False, **source.framing)
-        matrix = label_matrix(data, source.classes) if gives_several(model) else None
-        images = images_to_score(data, source.classes) if matrix is None else tk.unseen_images(data)
+        if gives_several(model):
+            matrix = label_matrix(data, source.classes)
+            images = tk.unseen_images(data)
+        else:
+            images = images_to_score(data, source.classes)
         fingerprints["data"] = data.fingerprint
     images = tk.drop_unreadable(accelerator, options, images)
     loader = accelerator.prepare(tk.eval_loader(accelerator, images, options.val_batch_size, options.workers))
@@ -329,9 +362,7 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    options = tk.parse_options(Options, SMOKE, argv=argv)
-    if not options.freeze:
-        options = tk.parse_options(Options, SMOKE, argv=argv, recommended=dict(recipe="fast"))
+    options = read_options(argv)
     training = not (options.eval_only or options.predict)
     accelerator = Accelerator(**tk.accelerator_settings(options, training=training))
     tk.start_job(accelerator, options)

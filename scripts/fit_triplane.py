@@ -141,7 +141,8 @@ def main(argv: list[str] | None = None) -> None:
     else:
         model = Planes(config)
     pixels = rays_of(capture.fitted, model.config, accelerator.device, masked=True)
-    train = GuidedRays(pixels, train_depths.on(model.config, accelerator.device) if train_depths else None)
+    depth_rays = train_depths.on(model.config, accelerator.device) if train_depths else None
+    train = GuidedRays(pixels, depth_rays)
     val = rays_of(capture.held, model.config, accelerator.device)
     warn_if_missing_the_box(pixels)
     val_loader = tk.eval_loader(accelerator, val, options.val_batch_size)
@@ -167,9 +168,13 @@ def main(argv: list[str] | None = None) -> None:
         lr = options.learning_rate * min(step / 10, cosine)
         for group in optimizer.param_groups:
             group["lr"] = group["scale"] * lr
+
+        # The warm-up finds the rough shape with few samples. After it, empty space is skipped.
         since_warm_up = step - 1 - options.warmup_steps
         skip = since_warm_up >= 0 and not options.exact
-        samples = model.config.samples if since_warm_up >= 0 else max(8, model.config.samples // 4)
+        samples = model.config.samples
+        if since_warm_up < 0:
+            samples = max(8, samples // 4)
         if skip and micro_batches and since_warm_up % SEARCH_EVERY == 0:
             model.find_empty_space()
 
@@ -197,8 +202,10 @@ def main(argv: list[str] | None = None) -> None:
         tk.end_step(run, lr=lr)  # logs, saves and stops, each when it is due
 
     # What the fit could not explain, and an orbit
-    settings = not options.exact, run.total_steps, options.trust_cameras
-    verdict = tk.on_main(accelerator, judge_fit, model, pixels, capture.fitted, *settings)
+    skip = not options.exact
+    verdict = tk.on_main(
+        accelerator, judge_fit, model, pixels, capture.fitted, skip, run.total_steps, options.trust_cameras
+    )
     if accelerator.is_main_process:
         draw_orbit(scene_of(model), min(96, options.image_size), run.folder / "pictures" / "orbit.gif")
     tk.finish_run(run, missing_frames=capture.missing, **verdict)

@@ -70,7 +70,7 @@ class Options(tk.DataOptions):
     new_classes: bool | None = option(None, "take the classes of --data as unseen, though they have the run's names")
     allow_unfinished: bool = option(False, "score the newest checkpoint of a run that has not ended")
     batch_size: int | None = option(None, "episodes per batch, over all processes", "--eval-batch-size", low=1)
-    grad_accum: int | None = option(None, "bites that a batch is cut into", "--num-bites", low=1)
+    grad_accum: int | None = option(None, "micro-batches that a batch is cut into", "--num-bites", low=1)
     model_config: str | None = option(None, "not needed; checked against the run", "-mc")
     data_config: str | None = option(None, "not needed; checked against the run", "-dc")
     override: str = option("", "as 'tasks=10|eval_iters=4'; what shapes the learner must agree with the run", "-o")
@@ -126,10 +126,11 @@ def choose_classes(options: Options, saved: SavedRun, recipe: Recipe, pool: Pool
 
 
 @torch.no_grad()
-def score(accelerator: Accelerator, net: nn.Module, stream: Stream, episodes: int, bite: int) -> dict[str, Any]:
+def score(accelerator: Accelerator, net: nn.Module, stream: Stream, episodes: int, micro_batch: int) -> dict[str, Any]:
     """Loss and accuracy: the mean, the half-width of its 95% interval, and the mean at each place in the episode."""
-    loader = accelerator.prepare(tk.index_loader(accelerator, episodes, bite))
-    sums = squares = torch.zeros((), dtype=torch.float64)  # only sums are kept, so memory stays flat
+    loader = accelerator.prepare(tk.index_loader(accelerator, episodes, micro_batch))
+    sums = torch.zeros((), dtype=torch.float64)  # only sums are kept, so memory stays flat
+    squares = torch.zeros((), dtype=torch.float64)
     for indices in tqdm(loader, stream.name, leave=False, disable=not accelerator.is_main_process or None):
         with accelerator.autocast():
             outcome = net(draw_episodes(stream, indices.tolist()))
@@ -153,9 +154,9 @@ def score(accelerator: Accelerator, net: nn.Module, stream: Stream, episodes: in
 
 
 @torch.no_grad()
-def score_forgetting(accelerator: Accelerator, net: nn.Module, stream: Stream, episodes: int, bite: int) -> dict:
+def score_forgetting(accelerator: Accelerator, net: nn.Module, stream: Stream, episodes: int, micro_batch: int) -> dict:
     """On the same episodes as `score`."""
-    loader = accelerator.prepare(tk.index_loader(accelerator, episodes, bite))
+    loader = accelerator.prepare(tk.index_loader(accelerator, episodes, micro_batch))
     rows = []
     for indices in tqdm(loader, "forgetting", leave=False, disable=not accelerator.is_main_process or None):
         with accelerator.autocast():
@@ -226,7 +227,7 @@ def main(argv: list[str] | None = None) -> None:
     net = build_learner(config, saved.weights).to(accelerator.device).eval()
     episodes = options.episodes or recipe.eval_iters * recipe.eval_batch_size
     batch_size = options.batch_size or recipe.eval_batch_size
-    bite = math.ceil(batch_size / (options.grad_accum or recipe.num_bites))
+    micro_batch = math.ceil(batch_size / (options.grad_accum or recipe.num_bites))
 
     # The classes
     pool = None
@@ -241,7 +242,9 @@ def main(argv: list[str] | None = None) -> None:
         pool = read_pool(accelerator, tk.data_request(options), config, recipe.dataset)
         split = choose_classes(options, saved, recipe, pool, config.tasks)
     is_own_data = "train" in split
-    sides = list(split) if options.meta_test or not is_own_data else ["train"]
+    sides = list(split)
+    if is_own_data and not options.meta_test:
+        sides = ["train"]
     if pool:
         fault, counts = counts_that_fit(pool, config, lambda _: [split[side] for side in sides])
         if fault:
@@ -259,9 +262,9 @@ def main(argv: list[str] | None = None) -> None:
     results: dict[str, Any] = {}
     for side in sides:
         stream = Stream(config, seeds[side], f"meta-{side}", accelerator.device, pool, split[side])
-        scores = score(accelerator, net, stream, episodes, bite)
+        scores = score(accelerator, net, stream, episodes, micro_batch)
         if options.forgetting:
-            scores |= score_forgetting(accelerator, net, stream, episodes, bite)
+            scores |= score_forgetting(accelerator, net, stream, episodes, micro_batch)
         results |= {f"{name}/{side}": value for name, value in scores.items()}
     results |= gaps(results)
     say_scores(results, sides)

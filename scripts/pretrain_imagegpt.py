@@ -33,6 +33,9 @@ from trainkit.tasks.imagegpt import fit_palette, load_imagegpt, read_palette, sa
 
 SHAPE = ("image_size", "n_clusters", "hidden_size", "n_layers", "n_heads", "objective")
 DROPOUTS = ("embed_pdrop", "attn_pdrop", "resid_pdrop", "mlp_pdrop")
+MUON_RATE = 0.02
+MUON_ADAMW_RATE = 0.01  # of the embeddings, norms and head at width 64. It falls as the root of the width
+FINE_TUNING = 0.1  # of those two rates, for weights that are trained already
 
 
 @dataclass
@@ -54,12 +57,12 @@ class Options(tk.TrainOptions):
     attn_pdrop: float = option(0.0, "dropout on the attention weights; on a CPU this rules out fusing", low=0, high=1)
     resid_pdrop: float = option(0.0, "dropout on the attention's output", low=0, high=1)
     mlp_pdrop: float = option(0.0, "dropout on the MLP's output", low=0, high=1)
-    optimizer: Literal["adamw", "muon"] = option(
-        "adamw", "by default muon, but adamw for xs, a file of options or a typed --lr"
+    optimizer: Literal["adamw", "muon"] = option("muon", "xs, a file of options or a typed --lr imply adamw")
+    learning_rate: float = option(
+        5e-3, "AdamW's peak learning rate; by default 0.005 alone, and beside Muon 0.01 at width 64", "--lr", above=0
     )
-    learning_rate: float = option(5e-3, "AdamW's peak learning rate, which then falls to 0", "--lr", above=0)
-    muon_lr: float = option(0.02, "Muon's peak learning rate", above=0)
-    warmup_steps: int = option(100, "steps over which the learning rate rises", low=0)
+    muon_lr: float = option(MUON_RATE, "Muon's peak learning rate; --init-from has a tenth of it", above=0)
+    warmup_steps: int = option(100, "steps in which the learning rate rises; by default 0 with Muon, else 100", low=0)
     weight_decay: float = option(0.0, "on the linear layers' weights", low=0)
     betas: list[float] = option([0.9, 0.95], "AdamW's two betas", low=0, high=0.999999)
     flip: bool = option(False, "mirror half of the training images")
@@ -70,62 +73,66 @@ class Options(tk.TrainOptions):
 
 SMOKE = dict(data="digits", image_size=8, n_clusters=8, hidden_size=32, n_layers=2, n_heads=2)
 SMOKE |= dict(batch_size=32, epochs=2, warmup_steps=10, optimizer="adamw")
-MUON = dict(warmup_steps=0)
-FINE_TUNING = 0.1  # of Muon's learning rates, for weights that are trained already
-MUON_ADAMW_RATE = 0.01  # of the embeddings, norms and head at width 64. It falls as the root of the width
 
 
 def read_options(argv: list[str] | None) -> Options:
     options = tk.parse_options(Options, SMOKE, argv=argv, configs="imagegpt")
-    is_file = Path(options.config or "").expanduser().is_file()
-    is_adamws = is_file or tk.was_typed(options, "learning_rate")  # such a learning rate is meant for all the weights
-    recommended: dict[str, Any] = {} if is_adamws else dict(optimizer="muon")
-    if options.init_from:
-        recommended["muon_lr"] = FINE_TUNING * Options.muon_lr
-    options = tk.parse_options(Options, SMOKE, argv=argv, configs="imagegpt", recommended=recommended)
+    # The original's files and command lines mean their learning rate for all the weights.
+    if is_file(options.config) or tk.was_typed(options, "learning_rate"):
+        options = tk.with_preset(options, dict(optimizer="adamw"))
     if options.device not in (None, "cpu"):
         raise tk.UserError(f"--device {options.device}: choose GPUs with accelerate launch --gpu_ids {options.device}")
-    options.cpu |= options.device == "cpu"
+    if options.device == "cpu":
+        options.cpu = True
+    if len(options.betas) != 2:
+        raise tk.UserError(f"--betas takes two numbers, not {len(options.betas)}")
     return options
 
 
-def with_muon_defaults(options: Options) -> Options:
-    """They replace a named preset's learning rate and warm-up, which are AdamW's."""
-    rate = MUON_ADAMW_RATE * (64 / options.hidden_size) ** 0.5
-    if tk.layer_of(options, "muon_lr") == tk.Layer.PRESET and options.init_from:
-        rate *= FINE_TUNING
-    return tk.with_preset(options, MUON | dict(learning_rate=rate))
+def is_file(config: str | None) -> bool:
+    return Path(config or "").expanduser().is_file()
 
 
-def complete_options(accelerator: Accelerator, options: Options) -> Options:
-    """With the run to resume, the shape of --init-from, and Muon's defaults, which follow from that shape."""
-    derived = [name for name in SHAPE if options.init_from and tk.layer_of(options, name) != tk.Layer.PRESET]
-    if options.optimizer == "muon":
-        options = with_muon_defaults(options)
-        derived += ["learning_rate"] if "hidden_size" in derived else []
-    options = tk.find_run(accelerator, options, derived)
+def with_shape_of_source(options: Options, init_from: str) -> Options:
+    """The shape follows from --init-from, and a flag or a named --config must agree with it."""
+    source = tk.resumed_config(options, ImageGPTConfig) or load_imagegpt(init_from).config
+    shape = {name: getattr(source, name) for name in SHAPE}
+    has_named_shape = options.config and not is_file(options.config) and not options.smoke
+    if has_named_shape:
+        options = tk.with_preset(options, dict(objective=source.objective))
+    else:
+        options = tk.with_preset(options, shape)
+
+    for name, theirs in shape.items():
+        ours = getattr(options, name)
+        if ours != theirs:
+            raise tk.UserError(f"--init-from has {name} {theirs}, and this run asks for {ours}: leave that out")
+    if options.clusters:
+        raise tk.UserError("--init-from brings the palette that its weights were trained with: drop --clusters")
+    return options
+
+
+def complete_options(options: Options) -> Options:
+    """Add the defaults that follow from the model's shape."""
+    scale = 1.0
     if options.init_from:
-        source = tk.resumed_config(options, ImageGPTConfig) or load_imagegpt(options.init_from).config
-        shape = {name: getattr(source, name) for name in SHAPE}
-        options = tk.with_preset(options, {name: shape[name] for name in SHAPE if name in derived})
-        for name, theirs in shape.items():
-            ours = getattr(options, name)
-            if ours != theirs:
-                raise tk.UserError(f"--init-from has {name} {theirs}, and this run asks for {ours}: leave that out")
-        if options.clusters:
-            raise tk.UserError("--init-from brings the palette that its weights were trained with: drop --clusters")
-    if options.optimizer == "muon":
-        options = with_muon_defaults(options)
-    elif tk.layer_of(options, "muon_lr") == tk.Layer.TYPED:
-        raise tk.UserError("--muon-lr needs --optimizer muon")
+        options = with_shape_of_source(options, options.init_from)
+        if not tk.was_typed(options, "muon_lr"):
+            scale = FINE_TUNING
+    options = tk.with_preset(options, dict(muon_lr=scale * MUON_RATE))
     if options.hidden_size % options.n_heads:
         raise tk.UserError(f"--n-heads {options.n_heads} does not divide --hidden-size {options.hidden_size}")
+
+    if options.optimizer == "muon":  # a named --config has AdamW's learning rate and warm-up
+        rate = MUON_ADAMW_RATE * (64 / options.hidden_size) ** 0.5 * scale
+        options = tk.with_preset(options, dict(learning_rate=rate, warmup_steps=0))
+    elif tk.was_typed(options, "muon_lr", this_launch=True):
+        raise tk.UserError("--muon-lr needs --optimizer muon")
+
     if options.objective == "bert":
         options = tk.with_preset(options, dict(samples=0))
         if options.samples:
             raise tk.UserError("a model with --objective bert cannot sample images: leave --samples out")
-    if len(options.betas) != 2:
-        raise tk.UserError(f"--betas takes two numbers, not {len(options.betas)}")
     return options
 
 
@@ -207,8 +214,8 @@ def main(argv: list[str] | None = None) -> None:
     # Set-up
     options = read_options(argv)
     accelerator = Accelerator(**tk.accelerator_settings(options, sharding=True))
-    tk.start_job(accelerator, options)
-    options = complete_options(accelerator, options)
+    options = tk.set_up_training(accelerator, options)
+    options = complete_options(options)
 
     # Data
     side = options.image_size
@@ -239,14 +246,21 @@ def main(argv: list[str] | None = None) -> None:
         stored = torch.cat([model.tokenise(part).short() for part in parts])
 
     # Training. Each hidden pixel weighs the same, so the divisor is their expected number, and not a micro-batch's own.
-    scored_pixels = side**2 * (MASKED_SHARE if options.objective == "bert" else 1)
+    scored_pixels: float = side**2
+    if options.objective == "bert":
+        scored_pixels *= MASKED_SHARE
     for step, micro_batches in tk.train_batches(run, data.train):
         lr = learning_rate(options, step, run.total_steps)
         for group in optimizer.param_groups:
-            group["lr"] = lr * options.muon_lr / options.learning_rate if group.get("orthogonal") else lr
+            group["lr"] = lr
+            if group.get("orthogonal"):  # Muon's group follows the same schedule from its own peak
+                group["lr"] = lr * options.muon_lr / options.learning_rate
 
         for batch in micro_batches:
-            tokens = model.tokenise(batch.images) if stored is None else stored[batch.indices].long()
+            if stored is None:
+                tokens = model.tokenise(batch.images)  # (batch, pixels)
+            else:
+                tokens = stored[batch.indices].long()
             if options.flip:
                 coin = batch.noise[:, tk.Noise.ACROSS, None]  # no crop needs it, and stored runs were flipped by it
                 mirrored = tokens.view(-1, side, side).flip(2).flatten(1)

@@ -90,7 +90,11 @@ SMOKE = dict(image_size=32, frames=8, mesh_resolution=32)
 
 
 def read_options(argv: list[str] | None) -> Options:
-    options = tk.parse_options(Options, SMOKE, argv=argv)
+    command = tk.read_command(Options, argv)
+    if command.given.get("photo"):
+        command.preset = OF_A_PHOTO
+    options = tk.settle_options(Options, command, SMOKE)
+
     if options.mesh not in (None, "ply", "glb"):
         raise tk.UserError(f"--mesh takes ply or glb, not {options.mesh}; --output-dir says where it goes")
     for name in MESH_OPTIONS:
@@ -101,7 +105,7 @@ def read_options(argv: list[str] | None) -> Options:
             raise tk.UserError(f"{tk.flag(name)} needs --photo")
     if tk.was_typed(options, "texture_size") and options.mesh != "glb":
         raise tk.UserError("--texture-size needs --mesh glb, as a .ply has its colours on the vertices")
-    return tk.merge_options(options, {tk.Layer.PRESET: OF_A_PHOTO}) if options.photo else options
+    return options
 
 
 def load(options: Options) -> Planes | Triplane | PhotoToPlanes:
@@ -116,8 +120,12 @@ def load(options: Options) -> Planes | Triplane | PhotoToPlanes:
 def make_mesh(options: Options, scene: Scene, saved: SavedCameras | None, device: torch.device, path: Path) -> dict:
     """Returns its metrics."""
     if options.surface == "fused":
-        shots = shoot(scene, saved.cameras if saved else orbit_cameras(scene.stage), device)
-        tk.say(f"surface: fused from {len(shots)} depth maps, from {'the training cameras' if saved else 'an orbit'}")
+        if saved:
+            shots = shoot(scene, saved.cameras, device)
+            tk.say(f"surface: fused from {len(shots)} depth maps, from the training cameras")
+        else:
+            shots = shoot(scene, orbit_cameras(scene.stage), device)
+            tk.say(f"surface: fused from {len(shots)} depth maps, from an orbit")
         if saved and options.model:
             shots = with_photos(shots, scene.stage, options.model, options.data)
         mesh = fused_surface(shots, options.mesh_resolution)
@@ -183,12 +191,17 @@ def main(argv: list[str] | None = None) -> None:
     tk.start_job(accelerator, options)
     model = load(options).to(accelerator.device)
     saved = read_cameras(options.model)
-    is_fused = options.surface == "fused" if options.surface else bool(saved and saved.had_depth_loss)
+    is_fused = options.surface == "fused"
+    if options.surface is None:
+        is_fused = bool(saved and saved.had_depth_loss)
     if options.data and not (saved and is_fused):
         raise tk.UserError("--data colours a surface that is fused from a fit's saved cameras, and this one is not")
-    options = tk.with_preset(options, FUSED) if is_fused else options
+    if is_fused:
+        options = tk.with_preset(options, FUSED)
     fingerprint = tk.model_fingerprint(model)
-    outputs = ("orbit.gif", *([f"mesh.{options.mesh}"] if options.mesh else []))
+    outputs = ["orbit.gif"]
+    if options.mesh:
+        outputs.append(f"mesh.{options.mesh}")
     results: dict[str, Any] = {"frames": options.frames}
 
     # A fitted scene
@@ -204,7 +217,7 @@ def main(argv: list[str] | None = None) -> None:
     # Or one from each photo
     photos = read_photos(options, model)
     inputs = tk.digest(fingerprint, [photo.sum().item() for photo in photos.values()])
-    names = (*outputs, "photo.png") if "" in photos else tuple(photos)
+    names = [*outputs, "photo.png"] if "" in photos else list(photos)
     folder = tk.claim_output(accelerator, options, (*names, "results.json"), inputs)
     for name, photo in photos.items():
         tk.save_image(to_pixels(2 * photo[:3] - 1), folder / name / "photo.png")

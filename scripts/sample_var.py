@@ -114,10 +114,14 @@ def choose_classes(options: Options, model: VAR) -> tuple[list[int], tuple[str, 
     if told and model.config.classes:
         raise tk.UserError("this model knows its classes: leave --trained-classes out")
     is_count = len(told) == 1 and told[0].isdecimal()
-    trained = int(told[0]) if is_count else len(told) or count
+    if is_count:
+        trained = int(told[0])
+        own_names: tuple[str, ...] = ()
+    else:
+        trained = len(told) or count
+        own_names = model.config.classes or tuple(told)
     if not 1 <= trained <= count:
         raise tk.UserError(f"--trained-classes is {trained}, and the model has room for 1 to {count}")
-    own_names = model.config.classes or (() if is_count else tuple(told))
     names = (*own_names, *map(str, range(len(own_names), count)))
 
     labels = parse_labels(options.classes, names)
@@ -162,7 +166,9 @@ def read_originals(options: Options, vae: VQVAE, device: torch.device) -> tuple[
     batches = (files.take(some, torch.zeros(len(some), 2)) for some in torch.arange(len(files)).split(16))
     tokens = torch.cat([vae.encode(batch.images.to(device)).tokens for batch in batches])
     endings = [f"-{Path(str(files.items[row])).stem[:50]}" for row in files.rows]
-    return tokens.where(kept, -1), endings if Path(options.inpaint).expanduser().is_dir() else [""]
+    if not Path(options.inpaint).expanduser().is_dir():
+        endings = [""]
+    return tokens.where(kept, -1), endings
 
 
 def draw(
@@ -196,7 +202,8 @@ def draw(
 
     shown = finish_samples(drawn, GRID_IMAGES, npz)
     captions = [[class_of(index) + plan.endings[index // each].replace("-", ": ", 1)] for index in range(len(shown))]
-    tk.plot_captioned(shown, captions, folder / "grid.png", len(cycle) if 4 <= len(cycle) <= 16 else 10)
+    columns = len(cycle) if 4 <= len(cycle) <= 16 else 10  # a class in each, if they fit
+    tk.plot_captioned(shown, captions, folder / "grid.png", columns)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -208,9 +215,8 @@ def main(argv: list[str] | None = None) -> None:
     model.to(accelerator.device)
     vae.to(accelerator.device)
     plan = Plan(*choose_classes(options, model), *read_originals(options, vae, accelerator.device))
-    inputs = tk.digest(
-        tk.model_fingerprint(model, vae), None if plan.given is None else plan.given.tolist(), plan.endings
-    )
+    given_tokens = None if plan.given is None else plan.given.tolist()
+    inputs = tk.digest(tk.model_fingerprint(model, vae), given_tokens, plan.endings)
     results = {"examples": options.samples * len(plan.endings)}
 
     # Sampling

@@ -88,10 +88,14 @@ FIT = dict(image_size=64, patch=4, batch_size=8, eval_every=200, decoder_lr_mul=
 
 def read_options(argv: list[str] | None) -> tuple[Options, bool]:
     """The options, and whether they ask for a fit."""
-    options = tk.parse_options(Options, SMOKE, argv=argv)
+    command = tk.read_command(Options, argv)
+    if "max_steps" in command.given:  # as it is with --epochs too
+        command.preset = FIT
+    else:
+        command.preset = dict(batch_size=int(os.environ.get("WORLD_SIZE", "1")))  # an image for each process
+    options = tk.settle_options(Options, command, SMOKE)
+
     fitting = bool(options.max_steps or options.epochs)
-    one_image_each = {"batch_size": int(os.environ.get("WORLD_SIZE", "1"))}
-    options = tk.merge_options(options, {tk.Layer.PRESET: FIT if fitting else one_image_each})
     if training_list(options.data) and not Path(options.data, "dataset.json").expanduser().exists():
         raise tk.UserError(f"{options.data} has a transforms.json: run fit_triplane.py, with the same flags")
     for name in FIT_ONLY:
@@ -159,7 +163,8 @@ def check(accelerator: Accelerator, options: Options) -> tuple[dict[str, Any], T
     optimizer = torch.optim.Adam(model.parameters(), options.learning_rate, fused=True)
     net, optimizer = accelerator.prepare(model, optimizer)
     checks = {"same_weights_before": same_weights(model), "mixed_precision": error < PRECISION_TOLERANCE}
-    seconds, losses = [], []
+    seconds = []
+    losses = []
     for step in range(1, options.steps + 1):
         start = clock(device)
         with own_gradients(model) as own:
@@ -229,7 +234,9 @@ def fit(accelerator: Accelerator, options: Options, **results: Any) -> None:
     warn_if_blind(posed.cameras, config)
     train, val = posed.split(device)
     tk.say(f"data: {options.data}, {len(train)} views to fit and {len(val)} held out")
-    identity = "scene" if options.data == "scene" else tk.digest(posed.cameras.tolist(), posed.images.sum().item())
+    identity = "scene"
+    if options.data != "scene":
+        identity = tk.digest(posed.cameras.tolist(), posed.images.sum().item())
     options = tk.find_run(accelerator, options, data=identity)
 
     model = Triplane(config).to(device)

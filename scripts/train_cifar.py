@@ -81,12 +81,14 @@ RECIPES: dict[str, dict] = {
 def read_options(argv: list[str] | None) -> Options:
     options = tk.parse_options(Options, SMOKE, argv=argv, recipes=RECIPES)
     ours = [tk.flag(name) for name in ("stem", "norm", "width") if tk.was_typed(options, name)]
-    ours += ["--recipe"] if options.recipe != "original" else []
+    is_speedrun = options.recipe != "original"
+    if is_speedrun:
+        ours.append("--recipe")
     if options.model and ours:
         raise tk.UserError(f"{ours[0]} belongs to our own networks, and not to --model {options.model}: leave it out")
-    if options.recipe != "original" and options.image_size < max(speedrun.MIN_SIDE, options.crop_padding + 1):
+    if is_speedrun and options.image_size < max(speedrun.MIN_SIDE, options.crop_padding + 1):
         raise tk.UserError(f"this recipe needs an --image-size above {speedrun.MIN_SIDE - 1} and --crop-padding")
-    if (options.recipe != "original") != (options.stem == "whitening"):
+    if is_speedrun != (options.stem == "whitening"):
         raise tk.UserError(f"--stem {options.stem} does not belong to --recipe {options.recipe}: leave it out")
     return options
 
@@ -150,7 +152,9 @@ def classify(
     net.eval()
     rows = []
     for batch in batches:
-        views = shifted_views(batch.images, flip) if tta else [(1.0, batch.images)]
+        views = [(1.0, batch.images)]  # each with its weight
+        if tta:
+            views = shifted_views(batch.images, flip)
         logits = torch.stack([weight * net(images) for weight, images in views]).sum(0)
         confidences, predictions = logits.softmax(1).max(1)
         losses = F.cross_entropy(logits, batch.labels, reduction="none")
@@ -179,9 +183,11 @@ def train(accelerator: Accelerator, options: Options) -> None:
     if options.init_from and tk.needs_first_weights(accelerator, options):
         source = tk.load_model(options.init_from, type(model))
         sources["init_from"] = tk.model_fingerprint(source)
-        same_classes = source.config.classes == data.classes
-        head = model.head_names if isinstance(model, TimmClassifier) else ("fc.",)
-        tk.copy_weights(source, model, fresh=() if same_classes else head)
+        head = getattr(model, "head_names", ("fc.",))
+        if source.config.classes == data.classes:
+            tk.copy_weights(source, model)
+        else:
+            tk.copy_weights(source, model, fresh=head)
     if not options.model or accelerator.device.type != "cpu":  # TimmClassifier.forward has the reason
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimizer = build_optimizer(accelerator, options, model)

@@ -102,23 +102,42 @@ def resized(config: dict[str, Any], side: int) -> dict[str, Any]:
     return {"x_w": side, "x_h": side}
 
 
-def read_configs(options: Options) -> tuple[Options, dict[str, Any]]:
-    """The config, and the options with those that it sets. A stored run brings both, unless files are named anew."""
-    config = options.config
-    if not config or tk.Layer.TYPED in (tk.layer_of(options, "model_config"), tk.layer_of(options, "data_config")):
-        names = options.model_config, data_config_name(options)
-        config = read_preset(names[0], "model") | read_preset(names[1], "data")
-        if options.smoke:
-            config |= SMOKE | {"optim_args": {"lr": 1e-3}}
-        layer = tk.Layer.FILE if any(Path(name).expanduser().is_file() for name in names) else tk.Layer.PRESET
-        options = tk.merge_options(options, {layer: options_in(Options, config)})
-    if tk.layer_of(options, "override") == tk.Layer.TYPED:
-        options = tk.merge_options(options, {tk.Layer.FILE: options_in(Options, overridden({}, options.override))})
-    return options, overridden(config, options.override)
+def read_configs(options: Options) -> dict[str, Any]:
+    """The model's config, with the data's on top of it."""
+    config = read_preset(options.model_config, "model") | read_preset(data_config_name(options), "data")
+    if options.smoke:
+        config |= SMOKE | {"optim_args": {"lr": 1e-3}}
+    return config
+
+
+def add_configs(command: tk.Command) -> None:
+    """Some keys of a config are options. Those of -o and of the user's own files count as typed."""
+    flags = Options(**{"data": command.data_in_dataset_dir, **command.given})
+    config = read_configs(flags)
+    from_configs = options_in(Options, config)
+    command.preset = from_configs | {"config": without_options(overridden(config, flags.override))}
+
+    from_override = options_in(Options, overridden({}, flags.override))
+    command.given = from_override | command.given
+    if any(Path(name).expanduser().is_file() for name in (flags.model_config, data_config_name(flags))):
+        from_configs.pop("grad_accum", None)  # a resumed run chooses its own
+        command.given = from_configs | command.given
+
+
+def without_options(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in (*AS_OPTIONS, *IGNORED)}
 
 
 def read_options(argv: list[str] | None) -> Options:
-    options, config = read_configs(tk.parse_options(Options, {}, argv=argv))
+    command = tk.read_command(Options, argv)
+    add_configs(command)
+    options = tk.settle_options(Options, command, smoke={})
+
+    # A resumed run has its stored config, unless the files are named again.
+    config = options.config
+    if "model_config" in command.given or "data_config" in command.given:
+        config = read_configs(options)
+    config = overridden(config, options.override)
     check_keys(config)
     config["y_vocab"] = config.get("y_vocab") or config.get("tasks")
     for name in ("meta_train_classes", "meta_test_classes"):
@@ -127,6 +146,7 @@ def read_options(argv: list[str] | None) -> Options:
     if options.image_size:
         config |= resized(config, options.image_size)
 
+    # Which data: --data, or else what --dataset-dir holds, or else that which the config names.
     is_only_there = options.data == options.dataset_dir and not tk.was_typed(options, "data")
     if options.data_config and is_only_there and overrules_folder(config, options.data):
         options.data = ""
@@ -137,7 +157,7 @@ def read_options(argv: list[str] | None) -> Options:
         options.data = typed(Recipe, config).dataset
     elif options.data not in DATA_PRESETS and path.exists():
         options.data = str(path.absolute())  # the scorer may start elsewhere
-    options.config = {key: value for key, value in config.items() if key not in (*AS_OPTIONS, *IGNORED)}
+    options.config = without_options(config)
     if options.output_dir and upstream_checkpoints(Path(options.output_dir)):
         raise tk.UserError(f"{options.output_dir} is a run of the original: give it as --init-from, with a new -l")
     return options
@@ -215,15 +235,16 @@ def main(argv: list[str] | None = None) -> None:
 
     # Episodes
     pool = None
+    split: dict[str, list[str]] = {"train": [], "test": []}  # the classes; sine waves have none
     if config.input_type == "image":
         pool = read_pool(accelerator, tk.data_request(options), config, recipe.dataset)
-    split = fitting_split(options, pool, recipe, config) if pool else {"train": [], "test": []}
+        split = fitting_split(options, pool, recipe, config)
     asked = {"config": options.config}
     options.config = options.config | {"meta_train_classes": split["train"], "meta_test_classes": split["test"]}
     train_stream = Stream(config, options.seed, "meta-train", accelerator.device, pool, split["train"])
     test_stream = Stream(config, options.seed, "meta-test", accelerator.device, pool, split["test"])
-    bite = math.ceil(options.eval_batch_size / options.grad_accum)
-    val_loader = tk.index_loader(accelerator, options.eval_iters * options.eval_batch_size, bite)
+    eval_micro_batch = math.ceil(options.eval_batch_size / options.grad_accum)
+    val_loader = tk.index_loader(accelerator, options.eval_iters * options.eval_batch_size, eval_micro_batch)
     total_steps = tk.steps_asked(options, STEPS_PER_EPOCH)
 
     # Model and optimiser
@@ -236,9 +257,8 @@ def main(argv: list[str] | None = None) -> None:
     optimizer, scheduler = build_optimizer(model, recipe)
 
     # The run folder, and any checkpoint in it
-    run = tk.start_run(
-        accelerator, options, model, total_steps, STEPS_PER_EPOCH, pool.data if pool else "sine", asked=asked
-    )
+    data = pool.data if pool else "sine"
+    run = tk.start_run(accelerator, options, model, total_steps, STEPS_PER_EPOCH, data, asked=asked)
     run.unit = "episodes"
     net, optimizer, scheduler, val_loader = accelerator.prepare(model, optimizer, scheduler, val_loader)
     tk.resume(run, net)
@@ -246,7 +266,7 @@ def main(argv: list[str] | None = None) -> None:
     log_rates = [parameter for name, parameter in model.named_parameters() if name.endswith("inner_log_lr")]
 
     # Training
-    for step, bites in episode_indices(run):
+    for step, micro_batches in episode_indices(run):
         attach = False
         extras = {}
         if isinstance(model, ContinualTransformer):
@@ -255,10 +275,11 @@ def main(argv: list[str] | None = None) -> None:
             attn_loss = recipe.attn_loss > 0 and step <= recipe.attn_loss_steps
             extras = dict(attn_loss=attn_loss, judge=config.y_len > 1 and step % options.log_every == 0)
 
-        for indices in bites:
-            with accelerator.accumulate(net):  # the optimiser acts on the last bite only
+        for indices in micro_batches:
+            with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
                 outcome = net(draw_episodes(train_stream, indices, attach), **extras)
-                objective = loss = outcome.loss.mean()
+                loss = outcome.loss.mean()
+                objective = loss
                 if outcome.attn_losses is not None:
                     objective = loss + recipe.attn_loss * outcome.attn_losses.sum()
                     tk.record(run, **{f"loss_attn/layer{i}": each for i, each in enumerate(outcome.attn_losses)})
@@ -268,7 +289,7 @@ def main(argv: list[str] | None = None) -> None:
             tk.record(run, **{"loss/train": loss})
             if outcome.correct is not None:
                 tk.record(run, **{"acc/train": outcome.correct.float().mean()})
-        if bites:
+        if micro_batches:  # there are none if this step was stopped during its evaluation
             scheduler.step()
             for log_rate in log_rates:
                 tk.record(run, lr_inner=log_rate.exp())

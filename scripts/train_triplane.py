@@ -127,7 +127,8 @@ def build_optimizer(options: Options, model: PhotoToPlanes) -> torch.optim.Optim
     for name, weight in model.named_parameters():
         is_inner = weight.ndim > 1 and name.startswith(("vit.blocks", "vit.to_planes", "to_tokens", "local.2"))
         if weight.requires_grad:
-            (inner if is_inner else plain)["params"].append(weight)
+            group = inner if is_inner else plain
+            group["params"].append(weight)
     return MuonAdamW([plain, inner], betas=(0.9, 0.95))
 
 
@@ -153,10 +154,12 @@ def evaluate(accelerator: Accelerator, net: nn.Module, batches: Iterable[ObjectB
     shown: list[Tensor] = []
     for batch in batches:
         colours, _, opacities = net(*batch[:5])
-        known = batch.weights[..., None] > 0
+        known = batch.weights[..., None] > 0  # (objects, rays, 1)
         ours = to_pixels(2 * over_backdrop(batch, colours, opacities).where(known, batch.colours) - 1)
         true = to_pixels(2 * batch.colours - 1)
         errors = ((ours.float() - true) / 255).square().sum((1, 2)) / (3 * known.sum((1, 2))).clamp(min=1)
+
+        # The rays are whole views, so they become (objects, views, 3, side, side) images.
         side = batch.photos.shape[-1]
         ours, true = (each.view(len(each), -1, side, side, 3).permute(0, 1, 4, 2, 3) for each in (ours, true))
         similarities = ssim(ours.flatten(0, 1), true.flatten(0, 1)).view(len(ours), -1).mean(1)
@@ -186,7 +189,10 @@ def main(argv: list[str] | None = None) -> None:
 
     # Model and optimiser
     resumed = tk.resumed_config(options, PhotoConfig)
-    model = PhotoToPlanes(resumed) if resumed and not options.fork else build_model(options, objects)
+    if resumed and not options.fork:
+        model = PhotoToPlanes(resumed)  # the checkpoint has the weights, also those of --encoder
+    else:
+        model = build_model(options, objects)
     tk.init_model(accelerator, options, model)
     optimizer = build_optimizer(options, model)
 

@@ -51,7 +51,7 @@ MAX_LOSS_SCALE = 2.0**15
 @dataclass
 class Options(tk.TrainOptions):
     recipe: Literal["official", "small", "small-gpu"] = option(
-        "official", "by default small for a light tokenizer, and else official; small-gpu takes half an hour on a GPU"
+        "official", "a light tokenizer implies small; small-gpu is a larger one of that kind"
     )
     smoke: bool = common("smoke", False, "--local_debug")
     batch_size: int = common("batch_size", 768, "--bs")
@@ -99,7 +99,7 @@ class Options(tk.TrainOptions):
     pg0: int = option(4, "the finest scale at the start of that, counting from 0", low=0)
     pgwp: float = option(0.0, "epochs over which a new scale fades in; 0 means 1/300 of the run", low=0)
     # Speed and logging
-    fp16: Literal[0, 1, 2] | None = option(None, "0, 1 or 2 for --mixed-precision no, fp16 or bf16", free=True)
+    fp16: Literal[0, 1, 2] | None = option(None, "0, 1 or 2 for --mixed-precision no, fp16 or bf16")
     tf32: bool = option(True, "TF32 for a GPU's matrix products and convolutions", free=True)
     fuse: bool = option(True, "fused attention kernels", free=True)
     afuse: bool = option(True, "fused AdamW kernel")
@@ -110,7 +110,8 @@ class Options(tk.TrainOptions):
 
 
 SMOKE = dict(data="digits", depth=2, batch_size=64, epochs=3, tblr=1e-2, alng=0.1, mid_reso=1.0, eval_every=None)
-SMALL = dict(depth=2, optimizer="muon", mid_reso=1.0, shift=2, batch_size=16, max_steps=4400, eval_every=4400)
+SMALL = dict(depth=2, groups=4, optimizer="muon", mid_reso=1.0, shift=2)
+SMALL |= dict(batch_size=16, max_steps=4400, eval_every=4400)
 SMALL_GPU = SMALL | dict(depth=8, hflip=True, drop_path=0.1, twd=0.05, muon_lr=0.01)
 SMALL_GPU |= dict(batch_size=128, max_steps=30_000, eval_every=2000)
 RECIPES: dict[str, dict] = {"official": {}, "small": SMALL, "small-gpu": SMALL_GPU}
@@ -118,32 +119,43 @@ MUON = dict(sche="hold0.4", alng=1.0, twd=0.0)
 MUON_ADAMW_RATE = 3e-3  # of the other parameters at depth 2. It falls as the root of the width
 
 
-def recommendation(options: Options) -> dict[str, Any]:
-    """The recipe that suits the tokenizer, its groups, and a gentler Muon for weights that are trained already."""
-    values: dict[str, Any] = dict(muon_lr=0.002) if options.init_from else {}
+def read_options(argv: list[str] | None) -> Options:
+    command = tk.read_command(Options, argv)
+    if command.given.get("token_cache"):
+        command.preset["cache_crops"] = 1  # so that this is not taken for the run without a cache
+    options = tk.settle_options(Options, command, SMOKE, RECIPES)
+
+    # A light tokenizer brings the small recipe.
     side = light_tokenizer_side(options.vae or options.init_from)
     if side and not (options.smoke or tk.was_typed(options, "recipe")):
-        is_cached = options.cache_crops or options.token_cache
-        values |= dict(recipe="small", shift=0 if is_cached else max(1, side // 16))
-    if values.get("recipe", options.recipe) != "official" or options.init_from:
-        values["groups"] = stored_groups(options.init_from) if options.init_from else 4
-    return values
+        shift = 0 if options.cache_crops else max(1, side // 16)
+        options = tk.with_preset(options, SMALL | dict(recipe="small", shift=shift))
+    # Weights that are trained already keep their groups, and take smaller steps.
+    if options.init_from:
+        options = tk.with_preset(options, dict(groups=stored_groups(options.init_from), muon_lr=0.002))
+
+    if options.optimizer == "muon":
+        options = with_muon_defaults(options)
+    elif tk.was_typed(options, "muon_lr"):
+        raise tk.UserError("--muon-lr needs --optimizer muon")
+
+    # --tlr wins over --tblr, and a fork inherits its parent's.
+    if tk.was_typed(options, "tblr") and not tk.was_typed(options, "tlr"):
+        options.tlr = None
+    forks_with_tblr = options.fork and "tblr" in command.given and "tlr" not in command.given
+    if forks_with_tblr and options.tlr:
+        raise tk.UserError(f"the run was given --tlr {options.tlr:g}, which wins over --tblr: give the fork a --tlr")
+    return options
 
 
-def read_options(argv: list[str] | None) -> Options:
-    options = tk.parse_options(Options, SMOKE, argv=argv, recipes=RECIPES)
-    options = tk.parse_options(Options, SMOKE, argv=argv, recipes=RECIPES, recommended=recommendation(options))
-    if options.fork and tk.layer_of(options, "tblr") > max(tk.layer_of(options, "tlr"), tk.Layer.TYPED_BEFORE):
-        options = tk.merge_options(options, {tk.Layer.TYPED: dict(tlr=None)})  # the parent's would win over it
-    if options.optimizer == "adamw":
-        if tk.was_typed(options, "muon_lr"):
-            raise tk.UserError("--muon-lr needs --optimizer muon")
-        return options
+def with_muon_defaults(options: Options) -> Options:
     if not options.afuse:
         raise tk.UserError("--optimizer muon always uses the fused kernel: leave --afuse out")
-    rate = {} if tk.was_typed(options, "tblr") else dict(tlr=MUON_ADAMW_RATE * (2 / options.depth) ** 0.5)
-    tuned = {name: RECIPES[options.recipe].get(name, value) for name, value in MUON.items()}
-    return tk.with_preset(options, tuned | rate)
+    recipe = RECIPES[options.recipe]
+    defaults = {name: recipe.get(name, value) for name, value in MUON.items()}
+    if not tk.was_typed(options, "tblr"):
+        defaults["tlr"] = MUON_ADAMW_RATE * (2 / options.depth) ** 0.5
+    return tk.with_preset(options, defaults)
 
 
 def build_accelerator(options: Options) -> Accelerator:
@@ -170,7 +182,8 @@ def build_tokenizer(options: Options) -> VQVAE:
     wanted = parse_scales(options.pn) if options.pn else None
     resumed = tk.resumed_run(options)
     vae = own_tokenizer(resumed) if resumed else None
-    vae = vae or find_tokenizer(options.vae, options.init_from, wanted, options.smoke)
+    if vae is None:
+        vae = find_tokenizer(options.vae, options.init_from, wanted, options.smoke)
     if resumed and not is_tokenizer_of(resumed, vae):
         raise tk.UserError(f"{resumed} was trained with another tokenizer: give that as --vae, or a new --output-dir")
     config = vae.config
@@ -342,17 +355,21 @@ def main(argv: list[str] | None = None) -> None:
         lr = peak_rate * schedule.rate_ratio(step - 1)
         decay = schedule.weight_decay(step - 1, options.twd, options.twde or options.twd)
         for group in optimizer.param_groups:
-            group["lr"] = lr * options.muon_lr / peak_rate if group["name"] == "matrices" else lr
+            group["lr"] = lr
+            if group["name"] == "matrices":  # Muon's group follows the same schedule from its own peak
+                group["lr"] = lr * options.muon_lr / peak_rate
             group["weight_decay"] = 0.0 if group["name"] == "undecayed" else decay
+
+        # Progressive training sees only the scales up to `stage`, and fades the newest in.
         stage = schedule.stage(step - 1, len(lengths))
         newest_weight = schedule.newest_weight(step - 1, len(lengths))
         end = sum(lengths[: stage + 1])
 
         for batch in micro_batches:
             tokens, inputs = tokenise(vae, model.groups, batch, options.hflip, options.shift)
-            tokens = tokens[:, :end]
-            inputs = inputs[:, : end - lengths[0]]
-            hidden = batch.noise[:, tk.Noise.DROP_LABEL] < options.cond_drop
+            tokens = tokens[:, :end]  # (batch, tokens)
+            inputs = inputs[:, : end - lengths[0]]  # the first scale's input is the class
+            hidden = batch.noise[:, tk.Noise.DROP_LABEL] < options.cond_drop  # for classifier-free guidance
             labels = batch.labels.masked_fill(hidden, no_class)
             with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
                 logits = net(labels, inputs)

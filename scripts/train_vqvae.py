@@ -57,32 +57,36 @@ SIZES = ("light", "stride", "ch", "vocab_size", "z_channels", "image_size")  # o
 @dataclass
 class Options(tk.TrainOptions):
     recipe: Literal["pixels", "sharp", "small", "small-gpu"] = option(
-        "pixels", "by default small, or pixels to fine-tune"
+        "small", "--init-from and --adversarial imply pixels"
     )
-    batch_size: int = common("batch_size", 32)
+    batch_size: int = common("batch_size", 16)
+    max_steps: int | None = common("max_steps", 3000)
+    eval_every: int | None = common("eval_every", 3000)
     epochs: float = common("epochs", 10.0)
     init_from: str | None = option(None, "a run or a .pth file to fine-tune; it brings its own sizes")
     pn: str | None = option(None, "scales, as 1_2_3_4, or 256; by default from --image-size", "--patch-nums")
-    light: bool = option(False, "an encoder and a decoder without norms or attention, which learn sooner")
-    stride: Literal[2, 4, 8, 16, 32] = option(8, "pixels per token of the last scale; officially 16", "--patch-size")
+    light: bool = option(True, "an encoder and a decoder without norms or attention, which learn sooner")
+    stride: Literal[2, 4, 8, 16, 32] = option(
+        4, "pixels per token of the last scale; by default 4 at 32 pixels, and officially 16", "--patch-size"
+    )
     ch: int = option(16, "channels at full resolution; officially 160", "--width", low=4, high=1024)
     res_blocks: int = option(1, "residual blocks in each level; officially 2", low=1, high=16)
-    vocab_size: int = option(512, "codes; officially 4096", low=2, high=2**20)
-    z_channels: int = option(16, "a code's width; officially 32", low=1, high=1024)
+    vocab_size: int = option(256, "codes; officially 4096", low=2, high=2**20)
+    z_channels: int = option(8, "a code's width; officially 32", low=1, high=1024)
     learning_rate: float = option(
         2e-3, "peak learning rate: a linear rise over a twentieth of the run, then a cosine", "--lr", above=0
     )
-    optimizer: Literal["adam", "muon"] = option("adam", "muon trains the inner convolutions, at five times --lr")
+    optimizer: Literal["adam", "muon"] = option("muon", "muon trains the inner convolutions, at five times --lr")
     vq_weight: float = option(0.25, "weight of the VQ loss, beside the pixels' L1 + L2", low=0)
-    latent_noise: float = option(0.0, "the most noise on the decoder's input in training, relative to it", low=0)
+    latent_noise: float = option(0.5, "the most noise on the decoder's input in training, relative to it", low=0)
     perceptual: str | None = option(None, "a backbone for a perceptual loss, such as facebook/dinov2-small")
     perceptual_weight: float = option(0.5, "weight of that loss", low=0)
     perceptual_size: int = option(224, "side at which the backbone sees the images", low=1, high=2048)
     adversarial: float = option(0.0, "the adversarial loss's gradient, as a share of the image loss's", low=0)
-    projected: str | None = option(None, "instead, a discriminator on the features of this timm ResNet, or untrained")
-    projected_weight: float = option(0.05, "weight of its adversarial loss", above=0)
-    adversarial_start: float = option(0.25, "share of the run before the discriminator joins in", low=0, high=0.99)
-    discriminator_lr: float = option(5e-4, "its peak learning rate, on the same schedule", above=0)
+    projected: str | None = option(RESNET, "instead, a discriminator on the features of this timm ResNet, or untrained")
+    projected_weight: float = option(0.2, "weight of its adversarial loss", above=0)
+    adversarial_start: float = option(0.5, "share of the run before the discriminator joins in", low=0, high=0.99)
+    discriminator_lr: float = option(2e-3, "its peak learning rate, on the same schedule", above=0)
     revive_every: int = option(25, "steps between revivals of dead codes; 0 is never", low=0)
     hflip: bool = option(False, "mirror half of the training images")
     eval_only: bool = option(False, "train nothing: score the tokenizer of --init-from or --output-dir", free=True)
@@ -93,35 +97,37 @@ class Options(tk.TrainOptions):
 
 SMOKE = dict(data="digits", image_size=8, stride=2, vocab_size=64, z_channels=8, epochs=2, learning_rate=4e-3)
 SMOKE |= dict(recipe="pixels", eval_every=None)
-SHARP = dict(perceptual=RESNET, perceptual_weight=1.0, adversarial=0.2, optimizer="muon")
-SMALL = dict(light=True, stride=4, vocab_size=256, z_channels=8, latent_noise=1.0, optimizer="muon")
-SMALL |= dict(projected=RESNET, adversarial_start=0.5, discriminator_lr=2e-3)
-SMALL |= dict(batch_size=16, max_steps=3000, eval_every=3000)
-SMALL_GPU = SMALL | dict(ch=64, res_blocks=2, vocab_size=1024, z_channels=16, hflip=True)
-SMALL_GPU |= dict(batch_size=128, max_steps=30_000, eval_every=5000, learning_rate=1e-3, discriminator_lr=1e-3)
-SHARPER = dict(latent_noise=0.5, projected_weight=0.2)  # for new runs of those two, as VAR's groups make fewer errors
+# The defaults above are the small recipe. The others are changes to it.
+SMALL_GPU = dict(ch=64, res_blocks=2, vocab_size=1024, z_channels=16, learning_rate=1e-3, discriminator_lr=1e-3)
+SMALL_GPU |= dict(hflip=True, batch_size=128, max_steps=30_000, eval_every=5000)
+PIXELS = dict(light=False, stride=8, vocab_size=512, z_channels=16, latent_noise=0.0, optimizer="adam")
+PIXELS |= dict(projected=None, projected_weight=0.05, adversarial_start=0.25, discriminator_lr=5e-4)
+PIXELS |= dict(batch_size=32, epochs=10.0, eval_every=None)
+SHARP = PIXELS | dict(perceptual=RESNET, perceptual_weight=1.0, adversarial=0.2, optimizer="muon")
+SMALL_SMOKE = dict(projected="untrained", projected_weight=0.05, latent_noise=1.0)  # --smoke downloads nothing
 RECIPES: dict[str, dict] = {
-    "pixels": {},
-    "sharp": SHARP | dict(under_smoke=dict(perceptual=None)),  # which downloads nothing
-    "small": SMALL | dict(under_smoke=dict(projected="untrained")),
-    "small-gpu": SMALL_GPU | dict(under_smoke=dict(projected="untrained")),
+    "small": dict(under_smoke=SMALL_SMOKE),
+    "small-gpu": SMALL_GPU | dict(under_smoke=SMALL_SMOKE),
+    "pixels": PIXELS,
+    "sharp": SHARP | dict(under_smoke=dict(perceptual=None)),
 }
 
 
-def recommendation(options: Options) -> dict[str, Any]:
-    """The small recipe, with the stride that keeps its last scale near 8 tokens a side."""
-    is_other = options.adversarial or (tk.was_typed(options, "recipe") and not options.light)
-    if options.init_from or options.smoke or is_other:
-        return {}
-    side = options.image_size or 32
-    strides = [stride for stride, least in {4: 16, 8: 64, 16: 128}.items() if side % stride == 0 and side >= least]
-    values: dict[str, Any] = dict(recipe="small", **SHARPER)
-    return values if options.pn else values | dict(stride=max(strides, default=2))
+def small_stride(side: int) -> int:
+    """That which keeps the last scale near 8 tokens a side."""
+    for stride, least_side in {16: 128, 8: 64, 4: 16}.items():
+        if side >= least_side and side % stride == 0:
+            return stride
+    return 2
 
 
 def read_options(argv: list[str] | None) -> Options:
     options = tk.parse_options(Options, SMOKE, argv=argv, recipes=RECIPES)
-    options = tk.parse_options(Options, SMOKE, argv=argv, recipes=RECIPES, recommended=recommendation(options))
+    if (options.init_from or options.adversarial) and not (tk.was_typed(options, "recipe") or options.smoke):
+        options = tk.with_preset(options, PIXELS | dict(recipe="pixels"))
+    if options.recipe in ("small", "small-gpu") and not (options.pn or options.smoke):
+        options = tk.with_preset(options, dict(stride=small_stride(options.image_size or 32)))
+
     if (options.feature_size or options.inception_weights) and not options.features:
         raise tk.UserError("--feature-size and --inception-weights go with --features")
     if options.features and not options.eval_only:
@@ -133,9 +139,8 @@ def read_options(argv: list[str] | None) -> Options:
     return options
 
 
-def first_model(accelerator: Accelerator, options: Options) -> tuple[Options, VQVAE]:
-    """The model that training starts from, and the options with the run to resume and that model's sizes."""
-    options = tk.find_run(accelerator, options, derived=[*SIZES, "res_blocks"] if options.init_from else [])
+def first_model(options: Options) -> tuple[Options, VQVAE]:
+    """The options with the sizes of any --init-from, and the model that training starts from."""
     if not options.init_from:
         return options, build_model(options)
     scales = parse_scales(options.pn) if options.pn else None
@@ -189,7 +194,8 @@ def build_optimizer(options: Options, model: VQVAE) -> torch.optim.Optimizer:
     inner: dict[str, Any] = {"params": [], "orthogonal": True, "scale": 5}
     for name, weight in model.named_parameters():
         is_inner = weight.ndim == 4 and ("block" in name or "sample" in name)
-        (inner if is_inner else plain)["params"].append(weight)
+        group = inner if is_inner else plain
+        group["params"].append(weight)
     return MuonAdamW([plain, inner], betas=(0.9, 0.95), eps=1e-6)
 
 
@@ -222,8 +228,9 @@ def build_adversary(run: tk.Run, config: VQVAEConfig, first_stage: FirstStage | 
 def last_layer_gradients(accelerator: Accelerator, model: VQVAE, *losses: Tensor) -> Tensor:
     """This process's own, and under fp16 scaled alike."""
     weight = model.decoder.get_parameter("conv_out.weight")
-    scaled = map(accelerator.scaler.scale, losses) if accelerator.scaler else losses
-    return torch.stack([torch.autograd.grad(loss, weight, retain_graph=True)[0] for loss in scaled])
+    if accelerator.scaler:
+        losses = tuple(map(accelerator.scaler.scale, losses))
+    return torch.stack([torch.autograd.grad(loss, weight, retain_graph=True)[0] for loss in losses])
 
 
 def train_discriminator(run: tk.Run, adversary: Adversary, real: Tensor, fake: Tensor, lr: float) -> None:
@@ -280,8 +287,10 @@ def evaluate(accelerator: Accelerator, net: nn.Module, codes: int, batches: Iter
 
 
 def train(accelerator: Accelerator, options: Options) -> None:
+    options = tk.find_run(accelerator, options)
+
     # Models and optimiser
-    options, model = first_model(accelerator, options)
+    options, model = first_model(options)
     if accelerator.device.type == "cpu":  # a GPU's group norm would convert it back in every layer
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     config = model.config
@@ -305,8 +314,11 @@ def train(accelerator: Accelerator, options: Options) -> None:
     if options.adversarial:  # its weight takes two more backward passes through the same graph
         tk.allow_repeated_backward(accelerator)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
-    adversary = build_adversary(run, config, first_stage) if options.adversarial or first_stage else None
-    nets = [net, adversary.net] if adversary else [net]
+    nets = [net]
+    adversary = None
+    if options.adversarial or first_stage:
+        adversary = build_adversary(run, config, first_stage)
+        nets.append(adversary.net)
     tk.resume(run, *nets)
 
     # Training

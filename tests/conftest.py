@@ -16,6 +16,8 @@ os.environ.update(
     HF_HOME=f"{CACHE.name}/huggingface",
     XDG_CACHE_HOME=CACHE.name,
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    # The fork server finds preloaded.py by this. As tests.preloaded, it is hidden by a package of torch-fidelity's.
+    PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)])),
 )
 if "TEST_DEVICE" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

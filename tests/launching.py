@@ -5,7 +5,9 @@ The processes are forked, to save the imports' time. tests/test_launchers.py cov
 
 import json
 import os
+import shlex
 import signal
+import socket
 import subprocess
 import tempfile
 from functools import cache, partial
@@ -19,8 +21,13 @@ from trainkit.check import jobs
 ROOT = Path(__file__).parents[1]
 PATIENCE = 300  # seconds after which a job counts as hung
 TIMINGS = ("_per_second", "_seconds", "_wait_share")
-free_port = jobs.free_port
-jobs.FORKS.set_forkserver_preload([*jobs.PRELOADED, "tests.preloaded"])
+jobs.FORKS.set_forkserver_preload([*jobs.PRELOADED, "preloaded"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def _run_prelude(code, plots):
@@ -83,11 +90,24 @@ def launch(script, *args, **settings):
 
 
 def refusal(script, *args, **settings):
-    """Run a job that should stop with one line and no traceback, and return that line."""
+    """Run a job that should stop with one message and no traceback, and return that message."""
     job = Job(script, *args, **settings).wait()
     lines = {line for line in job.output.splitlines() if line.startswith("error: ")}
     assert 1 in job.codes and len(lines) == 1 and "Traceback" not in job.output, job.output
-    return lines.pop()
+    return job.output[job.output.rindex("error: ") :].strip()
+
+
+def printed_commands(message):
+    """The flags of each command that a message prints on a line of its own."""
+    commands = [shlex.split(line) for line in message.splitlines() if line.startswith("  ")]
+    return [words[[word.endswith(".py") for word in words].index(True) + 1 :] for words in commands]
+
+
+def flags_that_resume(script, flags, cwd):
+    """Those that a command prints when it finds an unfinished run of an earlier release."""
+    message = refusal(script, *flags, cwd=cwd)
+    assert "an earlier release began" in message
+    return printed_commands(message)[0]
 
 
 def command(*words, cwd=ROOT, env=None):

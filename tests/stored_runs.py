@@ -56,11 +56,13 @@ COMMANDS = {
     "vqvae-small": f"train_vqvae.py {TINY_VAE} --projected untrained",
     "vqvae-small-gpu": f"train_vqvae.py {TINY_VAE} --recipe small-gpu --projected untrained",
     "var-small": "train_var.py --data digits --vae light_tokenizer --depth 1 --samples 1",
-    "var-small-gpu": "train_var.py --data digits --vae light_tokenizer --recipe small-gpu --depth 1 --bs 16 --samples 0",
+    "var-small-gpu": "train_var.py --data digits --vae light_tokenizer --recipe small-gpu --depth 1 --bs 16 "
+    "--samples 0",
     "finetune-gentle": "finetune_classifier.py --data photos --model backbone --recipe gentle",
     "finetune-frozen": "finetune_classifier.py --data photos --model backbone --freeze",
     "objects": f"train_triplane.py {TINY_OBJECTS}",
-    "objects-gpu": f"train_triplane.py {TINY_OBJECTS} --recipe gpu --encoder= --fine-samples 4 --batch-size 8 --workers 0",
+    "objects-gpu": f"train_triplane.py {TINY_OBJECTS} --recipe gpu --encoder= --fine-samples 4 "
+    "--batch-size 8 --workers 0",
     "fork": "template.py --fork parent --lr 0.01",
 }
 TRAINERS = list(COMMANDS)[:9]

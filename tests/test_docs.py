@@ -13,7 +13,8 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 SCRIPTS = {file.name: file for folder in ("scripts", "examples") for file in (ROOT / folder).glob("*.py")}
 FLAG = r"(?<![\w-])--[a-z][\w-]*"
 LAUNCHERS_FLAGS = """config-file num-processes num-machines machine-rank main-process-ip multi-gpu dynamo-backend
-nproc-per-node gpus-per-node help"""
+nproc-per-node gpus-per-node help help-all"""
+WITHOUT_FLAGS = {"compare_runs.py", "template.py", "smoke_triplane.py"}  # shown with no flag after the name
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -38,7 +39,7 @@ def flags_of(script):
 def test_each_command_has_only_its_scripts_own_flags():
     text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
     commands = re.findall(r"(?:scripts|examples)/(\w+\.py) +(-[^`\n]*)", text)
-    assert {script for script, _ in commands} >= {file.name for file in ROOT.glob("scripts/*.py")} - {"compare_runs.py"}
+    assert {script for script, _ in commands} >= {file.name for file in ROOT.glob("scripts/*.py")} - WITHOUT_FLAGS
     for script, words in commands:
         used = set(map(dashed, re.findall(FLAG, words)))
         assert used - flags_of(script) == set(), f"{script} {words}"

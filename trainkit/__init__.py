@@ -1,73 +1,87 @@
 """The plain functions that the scripts share. `__all__` is what users may rely on; docs/api.md describes it."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from trainkit import errors
-from trainkit.data.augment import crop_and_flip
-from trainkit.data.batches import (
-    Noise,
-    check_warm_up,
-    drop_unreadable,
-    eval_loader,
-    index_loader,
-    run_length,
-    steps_asked,
-)
-from trainkit.data.columns import READING_FLAGS
-from trainkit.data.index import DataRequest, files_fingerprint
-from trainkit.data.loading import load_data, load_unlabelled
-from trainkit.data.sets import Batch, ImageData, ImageSet, hold_out
+from trainkit.compression.options import compress_gradients
 from trainkit.errors import UserError, blame, say, say_table
-from trainkit.launch.job import accelerator_settings, allow_repeated_backward, compile_mode, on_main, start_job
+from trainkit.launch.accelerator import accelerator_settings, allow_repeated_backward, compile_mode
+from trainkit.launch.job import on_main, start_job
 from trainkit.launch.options import (
     DataOptions,
     LaunchOptions,
-    Layer,
+    RunOptions,
     TrainOptions,
     common,
     flag,
-    layer_of,
-    merge_options,
     option,
     was_typed,
     with_preset,
 )
-from trainkit.run.accuracy import accuracy_scores
-from trainkit.run.checkpoints import resume
-from trainkit.run.compression import compress_gradients
-from trainkit.run.find import as_word, data_request, needs_first_weights, output_folder, resumed_config, resumed_run
-from trainkit.run.folder import RunFinished, finish_job, finish_run, keep_best, start_run
-from trainkit.run.loop import end_step, evaluation_due, steps, stoppable, train_batches
+from trainkit.run.batches import Noise, check_warm_up, eval_loader, index_loader, run_length, steps_asked
+from trainkit.run.command import Command
+from trainkit.run.datasets import files_fingerprint, hold_out
+from trainkit.run.find import find_run, resumed_config, resumed_run, set_up_training
+from trainkit.run.loop import end_step, evaluation_batches, evaluation_due, steps, stoppable, train_batches
 from trainkit.run.metrics import log_evaluation, log_picture, record
 from trainkit.run.micro_batches import example_noise, gather_with_gradients, mean_count
-from trainkit.run.options import find_run, parse_options
-from trainkit.run.outputs import as_read_before, claim_folder, claim_output, start_evaluation
+from trainkit.run.outputs import claim_folder, claim_output, output_folder
+from trainkit.run.records import read_record
+from trainkit.run.results import finish_job, finish_run, keep_best, log_and_keep_best
+from trainkit.run.settle import settle_options
 from trainkit.run.sharding import building, shard
-from trainkit.run.shortcuts import (
-    claim_run,
-    evaluation_batches,
-    init_model,
-    load_splits,
-    log_and_keep_best,
-    set_up_training,
-)
+from trainkit.run.start import RunFinished, claim_run, init_model, needs_first_weights, start_run
 from trainkit.run.state import Run
-from trainkit.run.training_record import read_record, unseen_images
 from trainkit.seeds import derive_seed, generator, sample_noise
-from trainkit.store.files import digest, folder_name, replacing, write_json
+from trainkit.set_up import parse_options, read_command, resume
+from trainkit.store.files import as_word, digest, folder_name, replacing, write_json
 from trainkit.store.pictures import plot_captioned, plot_lines, save_grid, save_image
 from trainkit.store.weights import copy_weights, load_model, load_weights, model_fingerprint, save_model
+
+if TYPE_CHECKING:
+    from trainkit.data.accuracy import accuracy_scores
+    from trainkit.data.augment import crop_and_flip
+    from trainkit.data.columns import READING_FLAGS
+    from trainkit.data.evaluation import as_read_before, start_evaluation, unseen_images
+    from trainkit.data.index import DataRequest
+    from trainkit.data.loading import load_data, load_unlabelled
+    from trainkit.data.requests import data_request, load_splits
+    from trainkit.data.sets import Batch, ImageData, ImageSet, drop_unreadable
+
+# The modules of trainkit.data that have the names above. Each is imported when a script first uses one of its names, so
+# a script with its own Dataset imports none of them.
+_DATA_MODULES = {
+    "accuracy_scores": "accuracy",
+    "crop_and_flip": "augment",
+    "READING_FLAGS": "columns",
+    "as_read_before": "evaluation",
+    "start_evaluation": "evaluation",
+    "unseen_images": "evaluation",
+    "DataRequest": "index",
+    "load_data": "loading",
+    "load_unlabelled": "loading",
+    "data_request": "requests",
+    "load_splits": "requests",
+    "Batch": "sets",
+    "ImageData": "sets",
+    "ImageSet": "sets",
+    "drop_unreadable": "sets",
+}
 
 __all__ = [
     "READING_FLAGS",
     "Batch",
+    "Command",
     "DataOptions",
     "DataRequest",
     "ImageData",
     "ImageSet",
     "LaunchOptions",
-    "Layer",
     "Noise",
     "Run",
     "RunFinished",
+    "RunOptions",
     "TrainOptions",
     "UserError",
     "accelerator_settings",
@@ -107,7 +121,6 @@ __all__ = [
     "index_loader",
     "init_model",
     "keep_best",
-    "layer_of",
     "load_data",
     "load_model",
     "load_splits",
@@ -117,7 +130,6 @@ __all__ = [
     "log_evaluation",
     "log_picture",
     "mean_count",
-    "merge_options",
     "model_fingerprint",
     "needs_first_weights",
     "on_main",
@@ -126,6 +138,7 @@ __all__ = [
     "parse_options",
     "plot_captioned",
     "plot_lines",
+    "read_command",
     "read_record",
     "record",
     "replacing",
@@ -140,6 +153,7 @@ __all__ = [
     "say",
     "say_table",
     "set_up_training",
+    "settle_options",
     "shard",
     "start_evaluation",
     "start_job",
@@ -153,5 +167,12 @@ __all__ = [
     "with_preset",
     "write_json",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _DATA_MODULES:
+        raise AttributeError(f"module 'trainkit' has no attribute {name!r}")
+    return getattr(import_module(f"trainkit.data.{_DATA_MODULES[name]}"), name)
+
 
 errors.watch_for_hidden_models()

@@ -13,22 +13,30 @@ from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from traceback import format_exception
 from types import TracebackType
 from typing import Any, TextIO, cast
 
 from torch import OutOfMemoryError
 from tqdm import tqdm
 
+from trainkit.transcript import add_to_transcript
+
 OUR_MODELS = Path(__file__).resolve().parents[1] / "models"
 
 
 class UserError(Exception):
-    """Its message names the file or flag at fault, and the fix."""
+    """Ends the job with its message and no traceback. The message names the file or flag at fault, and the fix."""
 
 
 @contextmanager
 def blame(subject: object, *kinds: type[Exception]) -> Iterator[None]:
-    """Report an exception of these kinds (by default ValueError and OSError) as a UserError about `subject`."""
+    """Turn a library's exception into a UserError, inside a `with` block.
+
+    Args:
+        subject: the file or flag at fault, with which the message begins.
+        kinds: the exceptions to turn; by default ValueError and OSError.
+    """
     kinds = kinds or (ValueError, OSError)
     try:
         yield
@@ -65,7 +73,11 @@ def rank() -> int:
 
 
 def say(message: str) -> None:
-    """Print once per job, above the progress bar."""
+    """Print on the main process alone, above the progress bar.
+
+    Args:
+        message: one or more lines.
+    """
     if rank() == 0:
         tqdm.write(message)
         sys.stdout.flush()
@@ -78,6 +90,11 @@ def say_once(message: str) -> None:
 
 
 def say_table(rows: list[dict[str, Any]]) -> None:
+    """Print a table on the main process alone.
+
+    Args:
+        rows: each has its cells by the columns' headings.
+    """
     lines = [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     padded = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
@@ -156,8 +173,11 @@ def exit_on_error(
         )
     if isinstance(error, UserError):
         # An error from a loader worker arrives with that worker's traceback in front of its message.
-        print(f"error: {str(error).rpartition('UserError: ')[2].strip()}", file=sys.stderr)
+        message = f"error: {str(error).rpartition('UserError: ')[2].strip()}"
+        print(message, file=sys.stderr)
+        add_to_transcript(f"{message}\n")
     else:
+        add_to_transcript("".join(format_exception(error)))
         sys.__excepthook__(kind, error, traceback)
     sys.stderr.flush()
     end_workers()

@@ -10,7 +10,7 @@ from torchvision.transforms.v2 import functional as TF
 import trainkit as tk
 from models.muon import Muon, _iterate
 from models.speedrun import SpeedNet, SpeedNetConfig, parameter_groups
-from trainkit.data.batches import Noise, global_batch
+from trainkit.run.batches import Noise, global_batch
 
 CLASSES = tuple("abcdefghij")
 FAST = ["train_cifar.py", "--smoke", "--recipe", "fast"]

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from captures import local_rays, poses, trace, write
-from launching import command, launch, refusal, results
+from launching import command, flags_that_resume, launch, refusal, results
 from stored_runs import some_weights, words_of
 
 LENS = dict(w=16, h=16, fl_x=24, fl_y=24, cx=8, cy=8)
@@ -70,10 +70,11 @@ def test_an_old_fit_of_the_built_in_scene_is_known_whatever_it_hashed_to(stored,
     then = results(run, "run.json") | {"data_identity": "0123456789abcdef"}
     then["model_config"]["distance"] *= 1 if is_built_in else 1.01
     (run / "run.json").write_text(json.dumps(then))
+    words = [*words_of("planes"), "--output-dir", run]
     if is_built_in:
-        assert "resuming from step 2" in launch(*words_of("planes"), cwd=home)
+        assert "resuming from step 2" in launch(*words, cwd=home)
     else:
-        assert "have changed" in refusal(*words_of("planes"), cwd=home)
+        assert "have changed" in refusal(*words, cwd=home)
 
 
 def test_an_old_fit_is_found_when_its_views_have_moved(stored):
@@ -82,6 +83,7 @@ def test_an_old_fit_is_found_when_its_views_have_moved(stored):
     del content["distortion_params"]  # which that release did not read
     (home / "lens" / "transforms.json").write_text(json.dumps(content))
     shutil.move(home / "lens", home / "moved")
-    assert "resuming from step 2" in launch(*words_of("lens"), "--data", "moved", cwd=home)
+    script, *flags = [*words_of("lens"), "--data", "moved"]
+    assert "resuming from step 2" in launch(script, *flags_that_resume(script, flags, home), cwd=home)
     (run,) = (home / "runs").iterdir()
     assert some_weights(run) == pytest.approx(results(home, "expected.json")["weights"], abs=2e-4)

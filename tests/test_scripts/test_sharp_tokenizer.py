@@ -11,7 +11,7 @@ import trainkit as tk
 from models.image_losses import Discriminator, hinge_loss
 from models.pixels import ssim, to_pixels
 from models.vqvae import VQVAE
-from trainkit.data.batches import global_batch
+from trainkit.run.batches import global_batch
 
 SCRIPT = "train_vqvae.py"
 

@@ -1,14 +1,32 @@
 """The layers of trainkit, its declared names, and what the scripts keep in sight."""
 
 import ast
+import inspect
 import re
 from importlib import import_module
 
 import pytest
-from launching import ROOT
+from launching import ROOT, command, results
 
-LAYERS = dict(errors=1, seeds=1, version=1, launch=2, store=2, compression=2, data=3, old_runs=4, run=5)
-LAYERS |= dict(tasks=6, check=6)
+import trainkit as tk
+
+# By the start of a module's name within trainkit. The longest that matches counts.
+LAYERS = {"transcript": 0, "errors": 1, "seeds": 1, "version": 1, "launch": 2, "store": 2, "old_runs": 3, "run": 4}
+LAYERS |= {
+    "data": 5,
+    "old_runs.datasets": 5,
+    "compression": 5,
+    "old_runs.tasks": 6,
+    "set_up": 6,
+    "tasks": 7,
+    "check": 7,
+}
+
+
+def part_of(name):
+    """The readers of old data belong to `data`, which calls them."""
+    part = max((each for each in LAYERS if f"{name}.".startswith(f"{each}.")), key=len, default="")
+    return "data" if part == "old_runs.datasets" else part
 
 
 def imported(file):
@@ -27,9 +45,10 @@ def test_each_layer_imports_only_from_those_below():
         ROOT / "trainkit" / "__init__.py",
         *ROOT.glob("trainkit/*/__main__.py"),
     }:
-        part = file.relative_to(ROOT).with_suffix("").parts[1]
+        part = part_of(".".join(file.relative_to(ROOT / "trainkit").with_suffix("").parts))
         for name in imported(file):
-            package, other, *_ = [*name.split("."), ""]
+            package, _, inner = name.partition(".")
+            other = part_of(inner)
             upward = package == "trainkit" and other != part and LAYERS.get(other, 99) >= LAYERS[part]
             if upward or (package == "models" and part != "tasks"):
                 faults.append(f"{file} imports {name}")
@@ -57,6 +76,30 @@ def test_the_reference_lists_the_declared_names():
     for module, names in re.findall(r"^\| `(models[\w.]*)` \| (.*?) \|", models, re.MULTILINE):
         listed[module] = set(re.findall(r"`(\w+)`", names))
     assert listed == {path: names for path, names in declared().items() if names}
+
+
+def test_each_declared_function_documents_its_arguments():
+    functions = [value for value in (getattr(tk, name) for name in tk.__all__) if inspect.isfunction(value)]
+    assert len(functions) > 60
+    for function in functions:
+        listed = (function.__doc__ or "").partition("Args:")[2]
+        absent = [name for name in inspect.signature(function).parameters if not re.search(rf"\b{name}[:`]", listed)]
+        assert absent == [], function.__name__
+
+
+def test_only_one_module_reads_accelerates_private_lists():
+    files = [*ROOT.glob("trainkit/**/*.py"), *ROOT.glob("scripts/*.py")]
+    assert [file.name for file in files if re.search(r"accelerator\._", file.read_text())] == ["prepared.py"]
+
+
+def test_a_script_with_its_own_dataset_imports_no_reader(tmp_path):
+    program = f"""
+import runpy, sys
+sys.argv = [{str(ROOT / "examples" / "segmentation.py")!r}, "--smoke", "--max-steps=1", "--output-dir={tmp_path}"]
+runpy.run_path(sys.argv[0], run_name="__main__")
+print([name for name in sys.modules if name.startswith(("trainkit.data", "trainkit.tasks", "openpyxl", "datasets"))])
+"""
+    assert command("python", "-c", program).endswith("\n[]\n") and results(tmp_path)["steps"] == 1
 
 
 def test_scripts_use_only_declared_names():

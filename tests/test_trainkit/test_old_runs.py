@@ -5,7 +5,7 @@ import shutil
 from itertools import product
 
 import pytest
-from launching import assert_same_weights, edited, launch, results
+from launching import assert_same_weights, edited, flags_that_resume, launch, results
 from stored_runs import CASES, RELEASES, TINY_VIT, some_weights, words_of
 
 import trainkit as tk
@@ -14,7 +14,7 @@ from models.speedrun import SpeedNet
 from models.triplane.direct import Planes
 from models.triplane.model import Triplane
 from models.triplane.photo import PhotoToPlanes
-from trainkit.old_runs import evidence_of
+from trainkit.old_runs.runs import evidence_of
 from trainkit.tasks.classification import build_classifier, open_pretrained
 from trainkit.tasks.imagegpt import load_imagegpt
 from trainkit.tasks.meta import read_weights
@@ -41,7 +41,7 @@ def run_in(home):
 
 @pytest.mark.parametrize(("commit", "case"), [(commit, case) for commit in RELEASES for case in CASES[commit]])
 def test_a_half_done_run_ends_as_its_release_would_have(stored, commit, case):
-    """Each trainer is resumed by its own command, and for one release by its folder alone."""
+    """Each trainer is resumed by what its own command prints, and for one release by its folder alone."""
     home = stored(commit, case)
     script, *flags = words_of(case)
     assert LOADERS[script](str(run_in(home) / "best"))
@@ -50,10 +50,11 @@ def test_a_half_done_run_ends_as_its_release_would_have(stored, commit, case):
     if case == "vit":
         sizes = "".join(f" {name}={tiny}," for name, (_, tiny) in TINY_VIT.items())
         program = edited(script, home / script, ("**shared,", f"**shared,{sizes}"))
-    output = launch(program, *(["--output-dir", run_in(home)] if commit == "d69fd4e" else flags), cwd=home)
+    flags = ["--output-dir", run_in(home)] if commit == "d69fd4e" else flags_that_resume(program, flags, home)
+    output = launch(program, *flags, cwd=home)
 
     assert "resuming from step 2" in output
-    warnings = [line for line in output.splitlines() if "warning" in line and "has changed since" not in line]
+    warnings = [line for line in output.splitlines() if "warning" in line]
     assert ["keeps that" in line for line in warnings] == [True] * (case == "lens"), warnings
     expected = json.loads((home / "expected.json").read_text())
     assert some_weights(run_in(home)) == pytest.approx(expected["weights"], abs=2e-4)

@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import runpy
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -18,20 +17,16 @@ from pathlib import Path
 from typing import Self
 from unittest.mock import MagicMock, patch
 
+from torch.distributed import TCPStore
+
 FORKS = multiprocessing.get_context("forkserver")
 PRELOADED = [
     *("torch", "torch._dynamo", "torch.utils.tensorboard", "torchvision", "accelerate", "einops", "datasets"),
-    *("transformers.hf_argparser", "sklearn.datasets", "matplotlib.figure"),
+    *("transformers.hf_argparser", "sklearn.datasets", "matplotlib.figure", "trainkit.data.evaluation"),
     __name__,  # and so trainkit, which a process imports in any case to find what it should call
 ]
 FORKS.set_forkserver_preload(PRELOADED)
 GRACE_SECONDS = 30  # from SIGTERM to SIGKILL, as in torchrun
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def wait_for(condition: Callable[[], object], seconds: float) -> bool:
@@ -40,7 +35,7 @@ def wait_for(condition: Callable[[], object], seconds: float) -> bool:
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.02)
+        time.sleep(0.01)
     return True
 
 
@@ -82,8 +77,12 @@ class Job:
         self.scratch = tempfile.TemporaryDirectory()
         self.log = Path(self.scratch.name, "log")
         self.log.touch()
-        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-        group |= {"WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": processes}
+        group: dict[str, object] = {}
+        if processes > 1:
+            # As torchrun does, this hosts the store where the processes meet, so that none has to retry its connection.
+            self.store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+            group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
+            group |= {"WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": processes}
         self.workers = []
         for rank in range(processes):
             own = {**group, "RANK": rank, "LOCAL_RANK": rank} if processes > 1 else {}

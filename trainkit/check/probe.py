@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from trainkit.check.draws import HeldDraws, switch_layers_off
 from trainkit.check.jobs import leave_plots_empty
-from trainkit.run import folder, loop
+from trainkit.run import loop, results, start
 from trainkit.run.micro_batches import MicroBatches, batch_norms
 from trainkit.run.state import Run
 from trainkit.store.weights import unsharded
@@ -48,9 +48,9 @@ def plant(threads: int, kill_at: int | None, held: bool = False) -> None:
     _watch_accelerate(probe)
     if held:
         switch_layers_off()
-    start_run = folder.start_run
+    start_run = start.start_run
     end_step = loop.end_step
-    finish_run = folder.finish_run
+    finish_run = results.finish_run
 
     def starting(*args: Any, **settings: Any) -> Run:
         run = start_run(*args, **settings)

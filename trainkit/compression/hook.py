@@ -43,6 +43,30 @@ class Compression:
     rank: int = 0  # of PowerSGD's approximation, for that hook
     factors: dict[str, Tensor] = field(default_factory=dict)  # PowerSGD's, which are the same on every process
 
+    def reset(self) -> None:
+        self.residuals.clear()
+        self.factors.clear()
+        self.step = 0
+
+    def save(self, checkpoint: Path) -> None:
+        """The residuals differ between ranks, so each writes its own."""
+        if self.feedback:
+            save_file(self.residuals, checkpoint / f"residuals_{dist.get_rank()}.safetensors")
+        if self.factors and dist.get_rank() == 0:
+            save_file(self.factors, checkpoint / FACTORS)
+
+    def load(self, checkpoint: Path, step: int) -> None:
+        """What is owed to the weights is the sum over ranks, so on fewer ranks the files are shared out and added."""
+        device = next(iter(self.names)).device
+        self.step = step
+        if (checkpoint / FACTORS).exists():
+            self.factors = {name: factor.to(device) for name, factor in load_file(checkpoint / FACTORS).items()}
+        files = sorted(checkpoint.glob("residuals_*.safetensors"), key=lambda file: int(file.stem.rpartition("_")[2]))
+        self.residuals = {}
+        for file in files[dist.get_rank() :: dist.get_world_size()]:
+            for name, residual in load_file(file).items():
+                self.residuals[name] = residual.to(device) + self.residuals.get(name, 0)
+
 
 @dataclass
 class _Transfer:
@@ -165,23 +189,3 @@ def _deliver(state: Compression, transfer: _Transfer) -> None:
         gradients = list(transfer.quantised.values())
         torch._foreach_copy_(gradients, [span[: len(each)] for each, span in zip(gradients, spans, strict=False)])
     transfer.future.set_result(transfer.buffer)
-
-
-def save_residuals(state: Compression, folder: Path) -> None:
-    """They differ between ranks, so each writes its own."""
-    if state.feedback:
-        save_file(state.residuals, folder / f"residuals_{dist.get_rank()}.safetensors")
-    if state.factors and dist.get_rank() == 0:
-        save_file(state.factors, folder / FACTORS)
-
-
-def load_residuals(state: Compression, folder: Path) -> None:
-    """What is owed to the weights is the sum over ranks, so on fewer ranks the files are shared out and added."""
-    device = next(iter(state.names)).device
-    files = sorted(folder.glob("residuals_*.safetensors"), key=lambda file: int(file.stem.rpartition("_")[2]))
-    state.residuals = {}
-    if (folder / FACTORS).exists():
-        state.factors = {name: factor.to(device) for name, factor in load_file(folder / FACTORS).items()}
-    for file in files[dist.get_rank() :: dist.get_world_size()]:
-        for name, residual in load_file(file).items():
-            state.residuals[name] = residual.to(device) + state.residuals.get(name, 0)

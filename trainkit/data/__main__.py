@@ -15,15 +15,16 @@ from pathlib import Path
 import numpy as np
 
 from trainkit.data.columns import describe
-from trainkit.data.files import Files, is_image, normal, spread, walk
+from trainkit.data.files import Files, is_image, normal, walk
 from trainkit.data.images import BadImage, Framing, Items, read_square
 from trainkit.data.label_files import OWN_COLUMNS
 from trainkit.data.loading import Found, describe_split, divided, list_images, read_roles, request_for
 from trainkit.errors import UserError, say, say_table
 from trainkit.launch.options import DataOptions, option
-from trainkit.run.options import parse_options
 from trainkit.run.outputs import claim_folder
+from trainkit.set_up import parse_options
 from trainkit.store.files import as_cell, replacing
+from trainkit.store.fingerprints import spread
 from trainkit.store.pictures import plot_contact_sheet
 
 SHOWN_CLASSES = 24

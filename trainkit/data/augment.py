@@ -5,14 +5,18 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from trainkit.data.batches import Noise
+from trainkit.run.batches import Noise
 
 
 def crop_and_flip(images: Tensor, noise: Tensor, padding: int, flip: bool, speedrun: bool = False) -> Tensor:
-    """Pad with black, cut out a window of the old size, and mirror half of the images: all in one gather.
+    """Shift each image at random, and mirror half of them. It is one gather on their device.
 
-    images: (batch, channels, side, side); noise: `batch.noise`.
-    With `speedrun` the padding reflects the image, and an image is mirrored in every other epoch.
+    Args:
+        images: (batch, channels, side, side).
+        noise: `batch.noise`.
+        padding: the most pixels by which an image shifts. Black fills the gap.
+        flip: whether to mirror.
+        speedrun: fill the gap with a reflection, and mirror each image in every other epoch.
     """
     batch, _, side, _ = images.shape
     span = torch.arange(side, device=images.device)

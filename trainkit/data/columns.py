@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trainkit.data.files import Listing, Parts, normal, spread
+from trainkit.data.files import Listing, Parts, normal
 from trainkit.data.images import Items
 from trainkit.errors import UserError
+from trainkit.store.fingerprints import spread
 
 NONE = "none"  # as a flag's value: do without
 ROW = "_row"  # a hidden column, which numbers the rows of the label files

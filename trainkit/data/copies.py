@@ -17,11 +17,11 @@ from PIL import Image
 from trainkit.data import columns as c
 from trainkit.data.columns import MASK_WORDS, ROW, Table, paste, words_of
 from trainkit.data.decoding import Arrays, chunks_of, decoded_path, in_chunks, keep_decoded
-from trainkit.data.files import spread
 from trainkit.data.images import LEAST_DRAFT, BadImage, Framing, Item, Items, open_small, read_square, square_of
 from trainkit.errors import UserError
 from trainkit.store.cache import load_cached, try_to_cache
 from trainkit.store.files import cache_dir, digest
+from trainkit.store.fingerprints import spread
 
 SIDE = 16  # of a thumbnail
 TOLERANCE = 0.1  # the distance between the thumbnails of two copies, as a share of their contrast

@@ -16,11 +16,11 @@ from trainkit.data.images import EXTENSIONS, HEIC
 from trainkit.errors import UserError
 from trainkit.store.cache import load_cached, try_to_cache
 from trainkit.store.files import cache_dir, digest
+from trainkit.store.fingerprints import SAMPLE, spread
 
 MAX_DEPTH = 16  # also ends a loop of symbolic links
 SYSTEM_NAMES = {"__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini", "$RECYCLE.BIN", "lost+found"}
 MANY_FILES = 100_000  # above this, asking for each file's size at every launch takes too long
-SAMPLE = 1024  # files that stand for a large dataset
 ENDINGS = tuple(EXTENSIONS | HEIC)
 Parts = tuple[str, ...]  # a path below the listed folder
 
@@ -34,11 +34,6 @@ def normal(name: str) -> str:
 
 def is_image(file: Path | str) -> bool:
     return str(file).lower().endswith(ENDINGS)
-
-
-def spread(length: int, count: int) -> np.ndarray:
-    """Up to `count` positions, spread evenly."""
-    return np.unique(np.linspace(0, length - 1, min(length, count)).astype(np.int64))
 
 
 class Files(Sequence[str]):

@@ -18,22 +18,26 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from trainkit.data.arrow import ArrowImages, images_in, open_shards
-from trainkit.data.bad_images import ALWAYS_ALLOWED
 from trainkit.data.columns import Reading
-from trainkit.data.files import SAMPLE, Files, measure, spread
+from trainkit.data.files import Files, measure
 from trainkit.data.images import Encoded, Item, Items
 from trainkit.data.named import read_published
 from trainkit.data.roles import has_several
-from trainkit.data.sets import HELD_OUT, hold_out
-from trainkit.errors import UserError, blame, say_once
+from trainkit.errors import UserError, say_once
 from trainkit.launch.options import DataOptions
-from trainkit.store.files import digest, replacing, with_tuples
-from trainkit.store.record import TrainingRecord
-
-INDEX = "roster.safetensors"  # in the run folder
-FEW = 2**14  # a split of up to this many images has every one's checksum, and a larger one a sample's
-PIECE = 2**14  # bytes read from the start, the middle and the end of a file, at least
-PIECES = 2**28  # bytes that the images share for each of the three, so that those of a small dataset are read whole
+from trainkit.run.bad_images import ALWAYS_ALLOWED
+from trainkit.run.datasets import HELD_OUT, hold_out
+from trainkit.store.files import digest, with_tuples
+from trainkit.store.fingerprints import (
+    PIECE,
+    SAMPLE,
+    checked_positions,
+    dataset_fingerprint,
+    file_checksum,
+    piece_size,
+    spread,
+)
+from trainkit.store.record import INDEX, TrainingRecord
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class Index:
     def fingerprint(self) -> str:
         """Of the images' contents, order, labels and splits, and not of their names, place or times."""
         arrays = self.sizes, self.labels, self.checksums, self.trained
-        return digest(self.classes, self.unseen_classes, [hashlib.sha256(each.data).hexdigest() for each in arrays])
+        return dataset_fingerprint(self.classes, self.unseen_classes, *arrays)
 
     @property
     def images_fingerprint(self) -> str:
@@ -126,20 +130,15 @@ def item_checksum(item: Item, piece: int = PIECE) -> int:
         return -1 - zlib.crc32(item.tobytes())
     try:
         with io.BytesIO(item.content) if isinstance(item, Encoded) else open(item, "rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            hashed = hashlib.blake2b(str(size).encode(), digest_size=7)
-            for start in range(0, size, piece) if size <= 3 * piece else (0, size // 2, size - piece):
-                file.seek(start)
-                hashed.update(file.read(piece))
+            return file_checksum(file, piece)
     except OSError:
         return 0
-    return int.from_bytes(hashed.digest()) + 1
 
 
 def checksums_of(splits: Sequence[Items], piece: int) -> np.ndarray:
     found = [np.zeros(len(items), np.int64) for items in splits]
     for checksums, items in zip(found, splits, strict=True):
-        for index in range(len(items)) if len(items) <= FEW else spread(len(items), SAMPLE).tolist():
+        for index in checked_positions(len(items)):
             checksums[index] = item_checksum(items[index], piece)
     return np.concatenate(found)
 
@@ -174,7 +173,7 @@ def new_index(
 ) -> Index:
     """Before any images are held out."""
     sizes, revision = measured(splits, sources)
-    piece = piece or max(PIECE, PIECES // len(labels))
+    piece = piece or piece_size(len(labels))
     return Index(
         identity="",
         classes=tuple(classes),
@@ -302,11 +301,11 @@ def _seal(arrays: dict[str, np.ndarray], facts: str) -> str:
     return str(value)
 
 
-def save_index(index: Index, folder: Path) -> None:
+def index_bytes(index: Index) -> bytes:
+    """The contents of its file."""
     arrays = {name: value for name, value in vars(index).items() if isinstance(value, np.ndarray)}
     facts = json.dumps({name: value for name, value in vars(index).items() if name not in arrays and value is not None})
-    with replacing(folder / INDEX) as draft, blame(f"cannot write {folder / INDEX}", SafetensorError):
-        safetensors.numpy.save_file(arrays, draft, metadata={"facts": facts, "checksum": _seal(arrays, facts)})
+    return safetensors.numpy.save(arrays, metadata={"facts": facts, "checksum": _seal(arrays, facts)})
 
 
 def read_index(folder: Path) -> Index | None:
@@ -331,9 +330,3 @@ def trained_on(kept: Index, items: Items, positions: Iterable[int]) -> np.ndarra
     for index in positions:
         found[index] = item_checksum(items[index], kept.piece) in checksums
     return found
-
-
-def files_fingerprint(files: Sequence[str | Path]) -> str:
-    """The fingerprint of a dataset of your own, from its files in the order in which it reads them."""
-    rows = np.arange(len(files))
-    return with_held_out(new_index([list(files)], [{}], rows, 0 * rows, ())).fingerprint

@@ -14,9 +14,10 @@ import pandas as pd
 
 from trainkit.data import columns as c
 from trainkit.data.columns import NONE, ROW, Reading, Table, as_column, called, paste, some, split_word, words_of
-from trainkit.data.files import ENDINGS, Listing, is_image, normal, spread
+from trainkit.data.files import ENDINGS, Listing, is_image, normal
 from trainkit.errors import UserError, blame, say
 from trainkit.store.files import from_cell
+from trainkit.store.fingerprints import spread
 
 MAX_BYTES = 2**30
 TOP_ROWS = 1000  # among which the header lies

@@ -17,12 +17,10 @@ from accelerate.utils import broadcast_object_list
 from PIL import Image
 
 from trainkit.data.arrow import arrow_table, shards_source, table_files
-from trainkit.data.bad_images import replace_bad
-from trainkit.data.batches import UNUSED_WORKERS
 from trainkit.data.columns import NONE, READING_FLAGS, Reading, Table, folder_table, some, values_of, words_of
 from trainkit.data.copies import check_pairs, find_groups, look_at
 from trainkit.data.decoding import Unread, decode, decoded_path
-from trainkit.data.files import Files, is_image, list_folder, spread, walk
+from trainkit.data.files import Files, is_image, list_folder, walk
 from trainkit.data.images import (
     EXTENSIONS,
     GET_HEIF,
@@ -47,15 +45,18 @@ from trainkit.data.index import (
     with_their_groups,
 )
 from trainkit.data.label_files import is_named_for_labels, label_files, with_label_files
-from trainkit.data.named import NAMES, is_cifar_archive, read_cifar_archive, read_published, sets_in
+from trainkit.data.named import is_cifar_archive, read_cifar_archive, read_published, sets_in
 from trainkit.data.roles import Purpose, Roles, choose_roles, chosen_rows, has_several, labels_in
 from trainkit.data.seen import Seen, seen_by_model, with_parent
 from trainkit.data.sets import ImageData, ImageSet
 from trainkit.errors import UserError, blame, say, say_once
-from trainkit.launch.options import DataOptions, flag
-from trainkit.launch.timeouts import patiently
+from trainkit.launch.options import DATASET_NAMES, DataOptions, flag
+from trainkit.launch.timeouts import long_timeout
+from trainkit.run.bad_images import replace_bad
+from trainkit.run.batches import UNUSED_WORKERS
+from trainkit.store.fingerprints import spread
 
-WHAT_TO_GIVE = f"Give a folder, a hub id (owner/name) or one of {', '.join(NAMES)}"
+WHAT_TO_GIVE = f"Give a folder, a hub id (owner/name) or one of {', '.join(DATASET_NAMES)}"
 # The flags that each kind of source has no use for.
 UNUSABLE = {
     "files": ("hub_config",),
@@ -293,7 +294,7 @@ def _check_split(index: Index, data: str) -> None:
         )
 
 
-@patiently()
+@long_timeout()
 def load_data(
     accelerator: Accelerator,
     request: DataRequest,
@@ -311,11 +312,19 @@ def load_data(
 ) -> ImageData:
     """Turn `--data` into square images, labels and class names. Waits for all processes.
 
-    Images are resized by their shorter side and cropped in the centre. With `crop_zoom` they are resized to that many
-    times `side` and training images are cropped at random, which needs the whole image, so they are read from disk.
-    With `pad` they are fitted into the square on white, and with `stretch` they fill it. `labelled` demands two classes
-    or more, and `training` an image to evaluate on. With `few_shot`, the evaluation splits may have their own classes.
-    `several_labels` accepts classes that are lists of labels.
+    Args:
+        accelerator: the job's.
+        request: from `data_request`, or from `start_evaluation`.
+        side: images are resized until their shorter side is this, and cropped in the centre.
+        labelled: stop unless there are two classes or more.
+        training: stop unless there is an unseen image to evaluate on.
+        crop_zoom: resize to this many times `side`, and crop training images at random. They are then read from disk.
+        resample: Pillow's filter for resizing.
+        pad: fit the whole image into the square, on white.
+        stretch: fill the square with the whole image.
+        few_shot: the evaluation split may have classes of its own.
+        centring: how a pretrained model's own preprocessing rounds its crop.
+        several_labels: accept images with several labels each.
     """
     purpose: Purpose = "few-shot" if few_shot else "training" if training else "scoring"
     framing = Framing(side, crop_zoom or 1.0, resample, pad, request.white_level, stretch, centring, request.bands)
@@ -396,9 +405,14 @@ def load_unlabelled(
     bands: str | None = None,
     where: list[str] | None = None,
 ) -> ImageSet:
-    """An image file, or all the images of a folder or of tables, in any split. Files' `items` are their paths.
+    """Return images to predict on, which are read from disk as they are needed. The `items` of files are their paths.
 
-    A script that has the option `where` passes it, and masks among the images then stop it.
+    Args:
+        path: an image file, or a folder of images or of tables. All its splits are used.
+        side: as in `load_data`, as are `resample`, `stretch` and `centring`.
+        white: the value of white in 16-bit images.
+        bands: a TIFF's red, green and blue bands, as in `--bands`.
+        where: the script's `--where`, if it has that option. Masks among the images then stop the job.
     """
     place = Path(path).expanduser()
     if not place.exists():

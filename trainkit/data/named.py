@@ -24,6 +24,7 @@ from trainkit.data.columns import Table
 from trainkit.data.files import is_image, revision_of, walk
 from trainkit.data.images import Encoded
 from trainkit.errors import UserError, blame, one_line
+from trainkit.launch.options import DATASET_NAMES
 from trainkit.store.files import cache_dir
 
 # Each dataset's torchvision class, and the folder that it makes.
@@ -34,7 +35,6 @@ TORCHVISION = {
     "fashion-mnist": (datasets.FashionMNIST, "FashionMNIST"),
     "omniglot": (datasets.Omniglot, "omniglot-py"),
 }
-NAMES = (*TORCHVISION, "digits")
 ARCHIVES = [f"{split}-{part}-ubyte.gz" for split in ("train", "t10k") for part in ("images-idx3", "labels-idx1")]
 # The two MNISTs share those names. Checksums cannot tell them apart, as Debian compresses its copy afresh.
 FIRST_TEST_LABELS = {"mnist": [7, 2, 1, 0, 4, 1], "fashion-mnist": [9, 2, 1, 1, 6, 1]}
@@ -89,7 +89,7 @@ def _table(name: str, splits: Sequence[Split], classes: Sequence[str], **facts: 
 def read_published(data: str, dataset_dir: str | None) -> Table | None:
     """The dataset that `data` names, is or holds, if it is one of these. A name wins over a folder of that name."""
     path = Path(data).expanduser()
-    if data.lower() in NAMES:
+    if data.lower() in DATASET_NAMES:
         return read_named(data.lower(), Path(dataset_dir).expanduser() if dataset_dir else cache_dir() / "datasets")
     if path.is_file():
         return read_cifar_archive(path) if is_cifar_archive(path) else None

@@ -1,25 +1,29 @@
 """Images as the scripts use them: one uint8 tensor on the device, or read from disk when they are too many."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from torch import Tensor
-from torch.utils.data import IterableDataset, default_collate
 
-from trainkit.data.bad_images import Faults, Tally, stand_ins
-from trainkit.data.images import BadImage, Framing, Items, read_square
+from trainkit.data.files import size_and_time
+from trainkit.data.images import LEAST_DRAFT, BadImage, Framing, Items, open_small, read_square
+from trainkit.data.index import index_bytes, read_index
 from trainkit.errors import UserError
-from trainkit.launch.devices import forked_generators, seed_generators, to_device
-from trainkit.seeds import derive_seed, generator
-
-Collate = Callable[[list[Any]], Any]
-HELD_OUT = 0.1  # of each class, when the data brings no validation split
+from trainkit.launch.devices import to_device
+from trainkit.launch.options import DataOptions
+from trainkit.run.bad_images import Faults, Tally, stand_ins
+from trainkit.run.batches import InOrder, leave_out_unreadable
+from trainkit.seeds import generator
+from trainkit.store.record import INDEX, TrainingRecord
 
 
 class Batch(NamedTuple):
+    """What a loop over an ImageSet gets."""
+
     images: Tensor  # (batch, 3, side, side) uint8, channels-last
     labels: Tensor  # (batch,)
     noise: Tensor  # (batch, 8): each example's own random numbers for this step; see Noise
@@ -28,6 +32,8 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageSet:
+    """One split of a dataset."""
+
     items: Items
     rows: np.ndarray  # which of the items belong to this dataset
     labels: Tensor
@@ -85,6 +91,17 @@ class ImageSet:
             f"no image can be read ({first}). If their disk is gone, bring it back and run the same command"
         )
 
+    def stamp(self, position: int) -> object:
+        item = self.items[int(self.rows[position])]
+        return size_and_time(item) if isinstance(item, str | Path) else "in a table"
+
+    def fault(self, position: int) -> tuple[str, str] | None:
+        try:
+            open_small(self.items[int(self.rows[position])], LEAST_DRAFT, self.framing.white, self.framing.bands)
+        except BadImage as error:
+            return error.name, error.reason
+        return None
+
     def subset(self, indices: Tensor) -> "ImageSet":
         pixels = None if self.pixels is None else self.pixels[indices]
         return replace(self, rows=self.rows[indices.numpy()], labels=self.labels[indices], pixels=pixels)
@@ -105,6 +122,8 @@ class ImageSet:
 
 @dataclass(frozen=True)
 class ImageData:
+    """A dataset, as `load_data` returns it."""
+
     train: ImageSet
     val: ImageSet
     classes: tuple[str, ...]  # empty for unlabelled images
@@ -118,54 +137,38 @@ class ImageData:
     index: Any = None  # the Index
     undecided: str = ""  # why there are no labels, where more than one column could be the label
 
-
-def hold_out(labels: Tensor, groups: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
-    """Indices to keep and to hold out: a tenth of each class, and at least one image unless that is its last.
-
-    Its seed is its own, so that runs with different `--seed` are scored on the same images. With `groups`, a
-    number for each image, it holds out whole groups, each of which counts as one image of its first one's class.
-    """
-    if groups is not None:
-        _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
-        in_held = torch.from_numpy(np.isin(members, hold_out(labels[firsts])[1]))
-        return (~in_held).nonzero()[:, 0], in_held.nonzero()[:, 0]
-    order = torch.randperm(len(labels), generator=generator("hold out"))
-    by_class = order[labels[order].argsort(stable=True)].split(labels.bincount().tolist())
-    held = torch.zeros(len(labels), dtype=torch.bool)
-    for each in by_class:
-        if len(each) > 1:
-            held[each[: max(1, round(HELD_OUT * len(each)))]] = True
-    return (~held).nonzero()[:, 0], held.nonzero()[:, 0]
-
-
-@dataclass(frozen=True)
-class SeededDataset:
-    """A user's own Dataset. Each example seeds the global generators, so transforms do not depend on who loads it."""
-
-    dataset: Any
-    collate_fn: Collate
-    streamed = True
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def take(self, indices: Tensor, noise: Tensor) -> Any:
-        items = []
-        with forked_generators():
-            for index, row in zip(indices.tolist(), noise.tolist(), strict=True):
-                seed_generators(derive_seed("example", index, repr(row)), torch.device("cpu"))
-                items.append(self.dataset[index])
-            return self.collate_fn(items)
-
-
-def as_examples(dataset: Any, collate_fn: Collate | None) -> Any:
-    if hasattr(dataset, "streamed"):  # one of ours
-        if collate_fn:
-            raise UserError(f"{type(dataset).__name__} hands out whole batches, so it takes no collate_fn")
-        return dataset
-    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise UserError(
-            f"{type(dataset).__name__} is an IterableDataset, or cannot be indexed, so a run could not resume in the "
-            "middle of it or share it out exactly: use a map-style Dataset, with __len__ and __getitem__"
+    def training_record(self, flip: bool | None) -> TrainingRecord:
+        return TrainingRecord(
+            data_fingerprint=self.fingerprint,
+            data_identity=self.identity,
+            classes=self.classes,
+            preprocessing=self.train.framing._asdict(),
+            flip=flip,
+            images_fingerprint=self.index.images_fingerprint,
+            scored_fingerprint=self.index.scored_fingerprint,
         )
-    return SeededDataset(dataset, collate_fn or default_collate)
+
+    def bad_images(self) -> Tally:
+        return self.train.bad | self.val.bad
+
+    def files_for_run(self, folder: Path) -> dict[str, bytes]:
+        """A run keeps the index that it began with, against which changes are measured, unless names have changed."""
+        kept = read_index(folder)
+        if kept and np.array_equal(kept.names, self.index.names):
+            return {}
+        return {INDEX: index_bytes(self.index)}
+
+
+def drop_unreadable(accelerator: Accelerator, options: DataOptions, images: ImageSet) -> ImageSet:
+    """Return the images that can be read, for a pass that is no part of a run. Waits for all processes.
+
+    Args:
+        accelerator: the job's.
+        options: for `--workers` and `--max-bad-share`.
+        images: the result's `bad` names those of them that were dropped.
+    """
+    order = InOrder(images)
+    list(leave_out_unreadable(accelerator, options, order))
+    if order.positions is None:
+        return images
+    return replace(images.subset(order.positions), bad=images.bad.reporting(order.faults, training=False))

@@ -13,7 +13,7 @@ Nested = TypeVar("Nested")
 
 
 def to_device(tensors: Nested, device: torch.device | str) -> Nested:
-    """Without waiting, on CUDA, which stages the copy. MPS would read the source later, when it may be freed."""
+    """It does not wait on CUDA, which stages the copy. MPS would read the source later, when it may have been freed."""
     return send_to_device(tensors, device, non_blocking=torch.device(device).type == "cuda")
 
 
@@ -28,7 +28,7 @@ def seed_device(seed: int, device: torch.device) -> None:
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
-    """The global ones of Python, NumPy and torch."""
+    """Seed the global generators of Python, NumPy and torch."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     seed_device(seed, device)
@@ -45,7 +45,7 @@ def generator_states(device: torch.device) -> list[Any]:
 
 @contextmanager
 def forked_generators() -> Iterator[None]:
-    """Puts the CPU's global generators back as they were."""
+    """After the block, the CPU's global generators are as they were before it."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     with torch.random.fork_rng([]):

@@ -6,6 +6,7 @@ hidden from it, and run/sharding.py applies torch's `fully_shard`.
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -27,7 +28,7 @@ MPI_NAMES = {
     "LOCAL_RANK": ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"),
 }
 NOTEBOOKS = ("ipykernel_launcher", "colab_kernel_launcher", "ipython", "-c", "-", "")  # in place of a script's name
-SHARDS = "ACCELERATE_VISION_SHARDS"  # where the environment keeps the answer
+SHARDS = "ACCELERATE_VISION_SHARDS"  # the variable that holds `shard_count`, beside the launcher's own
 # For each setting: the values that we honour, and what to do about others.
 HONOURED = {
     "FSDP_VERSION": (["2"], "set it to 2"),
@@ -49,11 +50,17 @@ def adopt_ranks() -> None:
     """Give mpirun's or srun's numbers torch's names. Accelerate reads mpirun's own on CPUs only."""
     if "WORLD_SIZE" in os.environ:
         return
-    found = {ours: os.environ[name] for ours, names in MPI_NAMES.items() for name in names if name in os.environ}
+    found: dict[str, str] = {}
+    for torch_name, mpi_names in MPI_NAMES.items():
+        for name in mpi_names:
+            if name in os.environ:
+                found[torch_name] = os.environ[name]
     if "LOCAL_RANK" not in found:  # srun sets some of MPI's variables, and mpirun may run inside a step of srun's
         found |= _srun_ranks()
     if int(found.get("WORLD_SIZE", "1")) == 1:
         return
+
+    # Where the processes meet, unless the user has said so.
     defaults = {"MASTER_PORT": found.pop("MASTER_PORT", "29500")}
     if found.get("LOCAL_WORLD_SIZE") == found["WORLD_SIZE"]:
         defaults["MASTER_ADDR"] = "127.0.0.1"
@@ -65,8 +72,9 @@ def adopt_ranks() -> None:
 
 
 def _srun_ranks() -> dict[str, str]:
-    """Not by SLURM_NTASKS, which a plain command in a batch job inherits. With --pty, one task alone has the shell."""
+    """Empty unless srun started several tasks."""
     env = os.environ
+    # Not SLURM_NTASKS, which a plain command in a batch job inherits. With --pty, one task alone has the shell.
     if int(env.get("SLURM_STEP_NUM_TASKS", "1")) == 1 or "SLURM_PTY_PORT" in env:
         return {}
     with blame("srun's tasks cannot be connected, as a variable of SLURM's is missing", KeyError, IndexError):
@@ -80,6 +88,10 @@ def _srun_ranks() -> dict[str, str]:
             "LOCAL_RANK": env["SLURM_LOCALID"],
             "MASTER_PORT": str(20_000 + step % 9973),  # jobs may share a machine
         }
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def local_processes() -> int:
@@ -119,6 +131,7 @@ def find_launcher() -> Launcher | None:
     if parent is None or parent.uids().real != os.getuid():
         return None
     words = list(takewhile(lambda word: word != sys.argv[0], parent.cmdline()))
+    words = [os.path.abspath(word) if word.endswith(".yaml") and os.path.isfile(word) else word for word in words]
     if "TORCHELASTIC_RUN_ID" in os.environ or any(Path(word).name in launchers for word in words[:3]):
         return Launcher(parent.pid, words)
     return None
@@ -127,9 +140,15 @@ def find_launcher() -> Launcher | None:
 LAUNCHER = find_launcher()  # at import: once it has died, nothing tells that there was one
 
 
-def command_with(*words: str) -> list[str]:
-    """The command that started this job, with other arguments."""
-    return [*(LAUNCHER.words if LAUNCHER else sys.orig_argv[:1]), sys.argv[0], *words]
+def command_with(*words: object) -> str:
+    """The command that started this job, with other flags. It can be pasted in any working directory."""
+    flags = [str(word) for word in words]
+    if script_name() == "notebook":
+        return f"main({flags})"
+    program = LAUNCHER.words if LAUNCHER else sys.orig_argv[:1]
+    if os.sep in program[0]:
+        program = [os.path.abspath(program[0]), *program[1:]]
+    return shlex.join([*program, os.path.abspath(sys.argv[0]), *flags])
 
 
 def shard_count() -> int:
@@ -138,10 +157,12 @@ def shard_count() -> int:
 
 
 def adopt_fsdp_config(processes: int) -> None:
+    """Read the launch config's FSDP settings into `shard_count`, and hide them from Accelerate."""
     if not parse_flag_from_env("ACCELERATE_USE_FSDP"):
         return
     for name, (values, fix) in HONOURED.items():
-        if (value := os.environ.get(name, values[0])).lower() not in values:
+        value = os.environ.get(name, values[0])
+        if value.lower() not in values:
             raise UserError(f"the launch config's {name.lower()} is {value}, which these scripts do not honour: {fix}")
     if os.environ.get("FSDP_STATE_DICT_TYPE", "FULL_STATE_DICT") != "FULL_STATE_DICT":
         say("note: whatever fsdp_state_dict_type says, checkpoints are whole, so that any launch can resume them")

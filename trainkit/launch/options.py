@@ -1,26 +1,17 @@
-"""The options that the scripts share, and the one merge that gives them their values."""
+"""The options that the scripts share, and how a script declares its own."""
 
 import math
 import re
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields, replace
-from enum import IntEnum
 from typing import Any, ClassVar, Literal, TypeVar
 
 from trainkit.errors import UserError
 
-
-class Layer(IntEnum):
-    """Where an option's value comes from. A later layer wins, in whatever order they are merged."""
-
-    DEFAULT = 0
-    PRESET = 1  # the script's recipe, or a named --config
-    SMOKE = 2
-    DERIVED = 3  # a default that follows from other options or from a model: see `with_preset`
-    RUN = 4  # what the run stored
-    TYPED_BEFORE = 5  # the part of it that an earlier launch was given
-    FILE = 6  # a --config file
-    TYPED = 7
+DATASET_NAMES = ("cifar10", "cifar100", "mnist", "fashion-mnist", "omniglot", "digits")  # which win over any folder
+DATA_PATHS = ("data", "train_split", "eval_split", "label_table")  # the options that change when the data moves
+Values = Mapping[str, Any]  # by the options' names
 
 
 def option(
@@ -35,15 +26,23 @@ def option(
     alone: str | None = None,
     words: Literal["joined", "repeated"] | None = None,
 ) -> Any:
-    """A dataclass field that becomes a flag.
+    """Declare a field of an options dataclass, which becomes a flag.
 
-    `low` and `high` are inclusive bounds and `above` an exclusive one. A `free` option does not shape training, so it
-    may change when a run resumes and plays no part in the default folder's name. A `first` option names a file that
-    only a new run reads, so a resumed one does not mind if it has gone or is spelt another way. `alone` is the value of
-    a flag that is given without one. A flag's `words` may be joined by commas, or gathered each time it is repeated.
+    Args:
+        default: its value when nothing else sets it.
+        help: its text in --help.
+        aliases: other spellings of the flag, such as "--lr".
+        low: the least value allowed.
+        above: a value that it must exceed.
+        high: the greatest value allowed.
+        free: it does not shape training. It may change when a run resumes, and plays no part in the folder's name.
+        first: it names a file that only a new run reads. A resumed run does not mind if that file has gone.
+        alone: the value of the flag when it is given without one.
+        words: the flag takes several words, which are "joined" by commas, or gathered each time it is "repeated".
     """
     metadata = {"help": help, "aliases": aliases, "bounds": (low, above, high), "free": free, "first": first}
-    metadata |= {"words": words} if words else {}
+    if words:
+        metadata["words"] = words
     if alone is not None:
         metadata |= {"nargs": "?", "const": alone}
     if isinstance(default, list):
@@ -51,9 +50,25 @@ def option(
     return field(default=default, metadata=metadata)
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where the values of a job's options came from. `parse_options` fills it in."""
+
+    words: tuple[str, ...] = ()  # the command line
+    typed: frozenset[str] = frozenset()  # the options that its flags and its --config file set
+    values: Values = field(default_factory=dict)  # as they were settled, before the script assigned to any
+    run_key: Values = field(default_factory=dict)  # what tells this command's runs from others'; see run/find.py
+
+    # Of the run that is resumed, forked or repeated.
+    stored: Values = field(default_factory=dict)  # its run.json
+    inherited: frozenset[str] = frozenset()  # the options that it passed on
+    typed_before: frozenset[str] = frozenset()  # those of them that were typed for it
+    is_repeat: bool = False
+
+
 @dataclass
 class LaunchOptions:
-    """What every script takes."""
+    """The options of every script."""
 
     output_dir: str | None = option(
         None, "where results go; by default under runs/", "--log-dir", "--local_out_dir_path", free=True
@@ -71,15 +86,12 @@ class LaunchOptions:
     )
 
     omitted: ClassVar[tuple[str, ...]] = ()  # the common options that a script has no use for, which get no flag
-    # The layer and the value of each option that was merged. It is no field, and is never changed in place.
-    _merged = dict[str, tuple[Layer, Any]]()  # noqa: RUF012
-    _words = tuple[str, ...]()  # the flags that they were read from
-    _precision = ""  # that of the stored run which they continue
+    _origin = Origin()  # not a field, so it is no flag
 
 
 @dataclass
 class DataOptions(LaunchOptions):
-    """What every script that reads a dataset of images takes."""
+    """The options of a script that reads images from --data."""
 
     data: str = option("cifar10", "a dataset's name, a hub id, or a folder of images or parquet files", "--data_path")
     dataset_dir: str | None = option(None, "where named datasets are kept; by default a user cache", free=True)
@@ -105,8 +117,8 @@ class DataOptions(LaunchOptions):
 
 
 @dataclass
-class TrainOptions(DataOptions):
-    """What every training script takes."""
+class RunOptions(LaunchOptions):
+    """The options of a script that trains on a Dataset of its own."""
 
     batch_size: int = option(256, "examples per optimiser step, over all processes", low=1)
     grad_accum: int = option(1, "micro-batches that each process cuts its share into", low=1, free=True)
@@ -127,6 +139,7 @@ class TrainOptions(DataOptions):
         "auto", "carry rounding errors into the next step; auto is on at 1 to 3 bits with nearest rounding"
     )
     _: KW_ONLY
+    workers: int = option(4, "loader processes for data on disk; at most one a core", low=0, high=256, free=True)
     dist_backend: Literal["nccl", "gloo", "cgx"] | None = option(
         None, "by default nccl on GPUs and gloo on CPUs; cgx is the default one with --quantization-bits", free=True
     )
@@ -140,97 +153,147 @@ class TrainOptions(DataOptions):
     run_name: str | None = option(None, "the run's name in that project", free=True)
 
 
+@dataclass
+class TrainOptions(RunOptions, DataOptions):
+    """The options of a script that trains on images from --data."""
+
+
+Options = TypeVar("Options", bound=LaunchOptions)
+
+
 def common(name: str, default: Any, *aliases: str) -> Any:
-    """One of the shared options, with a script's own default and further aliases."""
+    """Declare one of the shared options again, with a default of the script's own.
+
+    Args:
+        name: the option, such as "batch_size".
+        default: its value when nothing else sets it.
+        aliases: further spellings of its flag.
+    """
     metadata = TrainOptions.__dataclass_fields__[name].metadata
     return field(default=default, metadata={**metadata, "aliases": (*metadata["aliases"], *aliases)})
 
 
 def flag(name: str) -> str:
+    """Spell an option as its flag, for a message.
+
+    Args:
+        name: the option, such as "batch_size", which gives "--batch-size".
+    """
     return "--" + name.replace("_", "-")
+
+
+def was_typed(options: LaunchOptions, name: str, *, this_launch: bool = False) -> bool:
+    """Say whether a flag or a --config file set an option.
+
+    Args:
+        options: from `parse_options`.
+        name: the option.
+        this_launch: do not count the earlier launches of the run.
+    """
+    origin = options._origin
+    return name in origin.typed or (name in origin.typed_before and not this_launch)
+
+
+def with_preset(options: Options, preset: Values) -> Options:
+    """Return the options with other defaults. What was typed stays, and so does all that a resumed run has stored.
+
+    Args:
+        options: from `parse_options`.
+        preset: values by the options' names, such as a default that follows from another option.
+    """
+    origin = options._origin
+    fixed = origin.typed | origin.inherited
+    defaults = {name: value for name, value in overlay(type(options), preset).items() if name not in fixed}
+    return with_values(options, defaults)
+
+
+def with_values(options: Options, values: Values) -> Options:
+    """A checked copy of the options with these values, whatever was typed. A run stores them for its next launch."""
+    known = defaults_of(options)
+    options = copy(options)
+    for name, value in values.items():
+        if name not in known:
+            raise TypeError(f"{type(options).__name__} has no option called {name}")
+        setattr(options, name, value)
+    options._origin = replace(options._origin, values={**options._origin.values, **values})
+    _check_values(options)
+    return options
+
+
+def overlay(kind: type[LaunchOptions], *layers: Values) -> dict[str, Any]:
+    """The values of several layers, of which a later one wins."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        if "epochs" in layer and issubclass(kind, RunOptions):
+            values["max_steps"] = None  # or an earlier layer's step count would win over these epochs
+        values |= layer
+    return values
+
+
+def defaults_of(options: LaunchOptions | type[LaunchOptions]) -> dict[str, Any]:
+    defaults = {}
+    for spec in fields(options):
+        defaults[spec.name] = spec.default if spec.default_factory is MISSING else spec.default_factory()
+    return defaults
 
 
 def has_flag(kind: type[LaunchOptions], name: str) -> bool:
     return any(spec.init and spec.name == name for spec in fields(kind))
 
 
-def compression_flag(options: TrainOptions) -> str | None:
-    """The flag by which gradients are compressed, if they are."""
-    if options.powersgd_rank:
-        return "--powersgd-rank"
-    return None if options.quantization_bits == 32 else "--quantization-bits"
+def training_names(options: LaunchOptions | type[LaunchOptions]) -> set[str]:
+    """The options that shape training, and so must not change during a run."""
+    return {spec.name for spec in fields(options) if not spec.metadata.get("free")}
 
 
 def training_options(options: LaunchOptions) -> dict[str, Any]:
-    """The options that shape training, and so must not change during a run."""
-    return {spec.name: getattr(options, spec.name) for spec in fields(options) if not spec.metadata.get("free")}
+    return {name: getattr(options, name) for name in training_names(options)}
 
 
-def defaults_of(options: LaunchOptions | type[LaunchOptions]) -> dict[str, Any]:
-    return {
-        spec.name: spec.default if spec.default_factory is MISSING else spec.default_factory()
-        for spec in fields(options)
-    }
+def first_inputs(options: LaunchOptions | type[LaunchOptions]) -> set[str]:
+    """The options that name files which only a new run reads."""
+    return {spec.name for spec in fields(options) if spec.name == "init_from" or spec.metadata.get("first")}
 
 
-Options = TypeVar("Options", bound=LaunchOptions)
+def compression_flag(options: RunOptions) -> str | None:
+    """The flag by which gradients are compressed, if they are."""
+    if options.powersgd_rank:
+        return "--powersgd-rank"
+    if options.quantization_bits != 32:
+        return "--quantization-bits"
+    return None
 
 
-def merge_options(options: Options, layers: Mapping[Layer, Mapping[str, Any]]) -> Options:
-    """`options` with the values of `layers`, except where a later layer has set one already."""
-    merged = dict(options._merged)
-    changes = {}
-    for layer, values in sorted(layers.items()):
-        if "epochs" in values and isinstance(options, TrainOptions):
-            values = {"max_steps": None, **values}  # or an earlier layer's step count would win over it
-        for name, value in values.items():
-            if layer >= layer_of(options, name):
-                changes[name] = value
-                merged[name] = layer, value
-    result = replace(options, **changes)
-    flags = {spec.name for spec in fields(options) if spec.init}
-    vars(result).update({name: value for name, value in vars(options).items() if name not in flags})
-    result._merged = merged
-    _check_bounds(result)
-    if isinstance(result, DataOptions) and not re.fullmatch(r"([1-9]\d*,){2}[1-9]\d*", result.bands or "1,2,3"):
-        raise UserError(f"--bands takes three numbers from 1 up, as in 4,3,2, not {result.bands}")
-    if isinstance(result, TrainOptions):
-        _check_quantization(result)
-    return result
-
-
-def with_preset(options: Options, preset: Mapping[str, Any]) -> Options:
-    """`options` with other defaults: `preset` replaces each value that was neither typed nor stored by the run."""
-    return merge_options(options, {Layer.DERIVED: preset})
-
-
-def layer_of(options: LaunchOptions, name: str) -> Layer:
-    return options._merged[name][0] if name in options._merged else Layer.DEFAULT
-
-
-def was_typed(options: LaunchOptions, name: str) -> bool:
-    """Whether a flag or a --config file set this option, in this launch or an earlier one of the run."""
-    return layer_of(options, name) >= Layer.TYPED_BEFORE
-
-
-def _check_bounds(options: LaunchOptions) -> None:
+def _check_values(options: LaunchOptions) -> None:
     for spec in fields(options):
         value = getattr(options, spec.name)
-        low, above, high = spec.metadata.get("bounds", (None, None, None))
-        for number in value if isinstance(value, list) else [value]:
-            if not isinstance(number, int | float):
-                continue
-            if isinstance(number, float) and not math.isfinite(number):
-                raise UserError(f"{flag(spec.name)} must be a finite number, not {number}")
-            if low is not None and number < low:
-                raise UserError(f"{flag(spec.name)} must be at least {low}, not {number}")
-            if above is not None and number <= above:
-                raise UserError(f"{flag(spec.name)} must be above {above}, not {number}")
-            if high is not None and number > high:
-                raise UserError(f"{flag(spec.name)} must be at most {high}, not {number}")
+        numbers = value if isinstance(value, list) else [value]
+        for number in numbers:
+            if isinstance(number, int | float):
+                _check_bounds(spec.name, number, *spec.metadata.get("bounds", (None, None, None)))
+    if isinstance(options, DataOptions) and options.bands:
+        _check_bands(options.bands)
+    if isinstance(options, RunOptions):
+        _check_quantization(options)
 
 
-def _check_quantization(options: TrainOptions) -> None:
+def _check_bounds(name: str, number: float, low: float | None, above: float | None, high: float | None) -> None:
+    if isinstance(number, float) and not math.isfinite(number):
+        raise UserError(f"{flag(name)} must be a finite number, not {number}")
+    if low is not None and number < low:
+        raise UserError(f"{flag(name)} must be at least {low}, not {number}")
+    if above is not None and number <= above:
+        raise UserError(f"{flag(name)} must be above {above}, not {number}")
+    if high is not None and number > high:
+        raise UserError(f"{flag(name)} must be at most {high}, not {number}")
+
+
+def _check_bands(bands: str) -> None:
+    if not re.fullmatch(r"([1-9]\d*,){2}[1-9]\d*", bands):
+        raise UserError(f"--bands takes three numbers from 1 up, as in 4,3,2, not {bands}")
+
+
+def _check_quantization(options: RunOptions) -> None:
     if options.powersgd_rank and (options.quantization_bits != 32 or options.error_feedback == "off"):
         raise UserError(
             "--powersgd-rank takes the place of --quantization-bits, and always has error feedback: drop one"

@@ -1,7 +1,6 @@
 """YAML presets: found by name or path, read safely, and as people type them."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import yaml
 
 from trainkit.errors import UserError, blame
-from trainkit.launch.options import LaunchOptions, Layer, flag, merge_options
+from trainkit.launch.options import LaunchOptions, Values, flag, with_values
 from trainkit.launch.parsing import typed_flags
 
 PRESETS = Path(__file__).parents[2] / "configs"  # by path, since a user's own `configs` package could shadow it
@@ -19,6 +18,8 @@ MAX_VALUES = 100_000
 
 
 class _Loader(yaml.SafeLoader):
+    """Refuses a key that is set twice, of which PyYAML would keep the last."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = set()
         for key, _ in node.value:
@@ -36,9 +37,11 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 def parse_yaml(text: str | bytes, subject: object) -> Any:
     with blame(f"{subject} is not valid YAML", yaml.YAMLError, ValueError, RecursionError):
         value = yaml.load(text, _Loader)
+
+    # YAML's aliases let a short file stand for an enormous or endless value, so it is measured level by level.
     level = [value]
     count = 0
-    for _ in range(MAX_DEPTH):  # aliases let a short file stand for an enormous or endless value
+    for _ in range(MAX_DEPTH):
         parents: list[Any] = [each.values() for each in level if isinstance(each, dict)]
         parents += [each for each in level if isinstance(each, list)]
         count += sum(map(len, parents))
@@ -73,7 +76,7 @@ def find_preset(name: str, family: str) -> Path:
     raise UserError(f"{name} is neither a file nor one of the presets: {', '.join(presets)}")
 
 
-def as_options(kind: type[LaunchOptions], values: Mapping[str, Any], subject: object) -> dict[str, Any]:
+def as_options(kind: type[LaunchOptions], values: Values, subject: object) -> dict[str, Any]:
     """Check `values` as if they had been typed as flags, and return them under the options' own names."""
     names = {spec.name: spec.name for spec in fields(kind) if spec.init}
     for spec in fields(kind):
@@ -84,7 +87,7 @@ def as_options(kind: type[LaunchOptions], values: Mapping[str, Any], subject: ob
     for key, value in values.items():
         name = names.get(key.replace("-", "_"))
         if name is None:
-            raise UserError(f"{subject}: unknown key {key!r} (--help lists the options)")
+            raise UserError(f"{subject}: unknown key {key!r} (--help-all lists the options)")
         if any(word.partition("=")[0] == flag(name) for word in argv):
             raise UserError(f"{subject}: {flag(name)} is set twice, the second time as {key}: keep one")
         if isinstance(value, list):
@@ -93,10 +96,12 @@ def as_options(kind: type[LaunchOptions], values: Mapping[str, Any], subject: ob
             argv.append(f"{flag(name)}={whole(value)}")
     with blame(subject, UserError):
         typed = typed_flags(kind, argv)
-        merge_options(kind(), {Layer.FILE: typed})  # which checks the bounds
+        with_values(kind(), typed)  # which checks the bounds
     return typed
 
 
 def whole(value: Any) -> Any:
     """1e5 as an int, since people write step counts that way. Anything else is returned as it is."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value

@@ -7,23 +7,26 @@ from datetime import timedelta
 
 from torch.distributed import distributed_c10d as c10d
 
-LIMIT = "ACCELERATE_VISION_TIMEOUT"  # where the environment keeps the present one, in minutes
+TIMEOUT_VARIABLE = "ACCELERATE_VISION_TIMEOUT"  # torch cannot be asked for a group's timeout, so it is kept here
 SET_UP_MINUTES = 7 * 24 * 60  # a process that dies is noticed at once, so this bounds only one that hangs
 
 
-def limit_waits(minutes: float | None = None) -> None:
-    """In every process group, FSDP's too. With no argument, the present limit is given to new groups."""
-    minutes = minutes or float(os.environ.get(LIMIT, SET_UP_MINUTES))
-    os.environ[LIMIT] = str(minutes)
-    set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout  # its name before torch 2.14
+def current_timeout() -> float:
+    return float(os.environ.get(TIMEOUT_VARIABLE, SET_UP_MINUTES))
+
+
+def set_timeout(minutes: float) -> None:
+    """For every process group that exists now, FSDP's too."""
+    os.environ[TIMEOUT_VARIABLE] = str(minutes)
+    set_group_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout  # its name before torch 2.14
     for group in c10d._world.pg_map:
-        set_timeout(timedelta(minutes=minutes), group)
+        set_group_timeout(timedelta(minutes=minutes), group)
 
 
 @contextmanager
-def patiently() -> Iterator[None]:
+def long_timeout() -> Iterator[None]:
     """Around work that one process does for all, such as a download."""
-    before = float(os.environ.get(LIMIT, SET_UP_MINUTES))
-    limit_waits(SET_UP_MINUTES)
+    before = current_timeout()
+    set_timeout(SET_UP_MINUTES)
     yield
-    limit_waits(before)
+    set_timeout(before)

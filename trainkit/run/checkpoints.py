@@ -1,4 +1,4 @@
-"""Checkpoints that are complete or absent, and a resume that is exact."""
+"""Write checkpoints that are complete or absent, and find the newest. restore.py loads them."""
 
 import pickle
 import re
@@ -8,37 +8,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
-from accelerate.utils import DynamoBackend, load, patch_environment
+from accelerate.utils import load
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.serialization import get_unsafe_globals_in_checkpoint
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from trainkit.compression.hook import load_residuals, save_residuals
-from trainkit.data.bad_images import Tally
-from trainkit.errors import UserError, blame, one_line, say, say_once
-from trainkit.launch.environment import shard_count
-from trainkit.launch.job import on_main
-from trainkit.old_runs import complete_progress
-from trainkit.run.compression import compress_gradients
-from trainkit.run.metrics import collect, flush_logs, start_logs
-from trainkit.run.replicas import check_weights, set_up_ddp
-from trainkit.run.schedules import adopt_schedulers, rebuilding
-from trainkit.run.sharding import gathered, splitting
-from trainkit.run.state import Clock, Progress, Run
-from trainkit.run.thawing import add_groups_again, note_changes
+from trainkit.errors import UserError, one_line, say, say_once
+from trainkit.run import prepared
+from trainkit.run.metrics import collect, flush_logs
+from trainkit.run.replicas import check_weights
+from trainkit.run.sharding import gathered
+from trainkit.run.state import Run
+from trainkit.run.thawing import note_changes
 from trainkit.store.files import FORMAT_VERSION, checksum, publish, read_json, write_json
 
 DRAFTS = ".drafts"  # inside the run folder; whatever is in it is incomplete
-WEIGHTS_ONLY = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
+STATE = "state.pt"  # `run.state`, in a checkpoint
 PLAIN_STATE = "keep tensors and plain values, or allow your own class with torch.serialization.add_safe_globals"
 # The system's words for it, and torch's, which reports only a failed stream.
 FULL_DISK = "No space left|quota exceeded|File too large|PytorchStreamWriter failed|unexpected pos|iostream error"
-STATE = "state.pt"  # `run.state`, in a checkpoint
 
 
 @contextmanager
@@ -52,10 +44,11 @@ def drafting(run: Run, name: str) -> Iterator[Path]:
         may_be_full = re.search(FULL_DISK, str(error))
         if isinstance(error, RuntimeError) and not may_be_full:
             raise
-        free = shutil.disk_usage(run.folder).free // 2**20 if may_be_full else 0
-        shutil.rmtree(draft, ignore_errors=True)
         if not may_be_full:
+            shutil.rmtree(draft, ignore_errors=True)
             raise UserError(f"cannot write {name} in {run.folder}: {one_line(error)}") from error
+        free = shutil.disk_usage(run.folder).free // 2**20
+        shutil.rmtree(draft, ignore_errors=True)
         raise UserError(
             f"cannot write {name} in {run.folder}, with {free:,} MiB free ({one_line(error)}). If the disk or your "
             "quota is full, make room and run the same command: earlier checkpoints are whole"
@@ -63,23 +56,27 @@ def drafting(run: Run, name: str) -> Iterator[Path]:
 
 
 def save_checkpoint(run: Run) -> None:
-    """Waits for all processes."""
+    """Save all that a resume needs, unless a weight or a metric has gone wrong. Waits for all processes."""
     accelerator = run.accelerator
     name = f"step-{run.progress.step}"
     began = time.perf_counter()
     collect(run)
     check_weights(run)
+    check_nothing_else_is_sharded(run)
     run.progress.seconds = began - run.clock.began
     note_changes(run)
-    check_nothing_else_is_sharded(run)
+
+    # Every process writes its part of a draft.
     with drafting(run, name) as draft:
-        with gathered(checkpointed_modules(run), accelerator._optimizers):
+        with gathered(prepared.checkpointed_modules(accelerator), prepared.optimizers(accelerator)):
             accelerator.save_state(str(draft))
-        if run.compression:
-            save_residuals(run.compression, draft)
+        if run.hook_state:
+            run.hook_state.save(draft)
         if run.state and accelerator.is_main_process:
             torch.save(run.state, draft / STATE)
     accelerator.wait_for_everyone()
+
+    # One rename then makes it a checkpoint.
     if accelerator.is_main_process:
         with drafting(run, name) as draft:
             _publish_checkpoint(run, draft)
@@ -88,17 +85,10 @@ def save_checkpoint(run: Run) -> None:
     run.clock.interval.saving += time.perf_counter() - began
 
 
-def checkpointed_modules(run: Run) -> list[nn.Module]:
-    objects = [*run.accelerator._models, *run.accelerator._custom_objects]
-    return [each for each in objects if isinstance(each, nn.Module)]
-
-
 def check_nothing_else_is_sharded(run: Run) -> None:
     """Of such state, only the main process's part would be saved."""
-    states = [
-        run.state,
-        *(each.state_dict() for each in run.accelerator._custom_objects if not isinstance(each, nn.Module)),
-    ]
+    others = [each for each in prepared.registered(run.accelerator) if not isinstance(each, nn.Module)]
+    states = [run.state, *(each.state_dict() for each in others)]
     if any(isinstance(each, DTensor) for each in tree_leaves(states)):
         raise UserError(
             "run.state or a registered object holds sharded tensors: keep them in a copy.deepcopy of the model, "
@@ -110,10 +100,13 @@ def _publish_checkpoint(run: Run, draft: Path) -> None:
     for file in [*draft.glob("custom_checkpoint_*.pkl"), *draft.glob(STATE)]:
         _check_is_plain(file)
     flush_logs(run)
-    checksums = {file.name: checksum(file) for file in draft.iterdir()}
-    stored = {"format_version": FORMAT_VERSION, "progress": asdict(run.progress), "files": checksums}
-    stored["bad_images"] = asdict(run.bad_images)
-    stored["data_folder"] = _data_folder(run)
+    stored = {
+        "format_version": FORMAT_VERSION,
+        "progress": asdict(run.progress),
+        "files": {file.name: checksum(file) for file in draft.iterdir()},
+        "bad_images": asdict(run.bad_images),
+        "data_folder": data_folder(run),
+    }
     write_json(draft / "progress.json", stored)
 
     # A step that was saved before its evaluation is saved again after it. The first copy stays whole until then.
@@ -123,13 +116,15 @@ def _publish_checkpoint(run: Run, draft: Path) -> None:
         target.rename(_superseded(target))
     publish(draft, target)
     shutil.rmtree(_superseded(target), ignore_errors=True)
+
     for old in list_checkpoints(run.folder)[run.options.keep_checkpoints :]:
         shutil.rmtree(old.rename(draft.parent / old.name))  # moved first, so that no half of one is left
 
 
-def _data_folder(run: Run) -> str:
-    """As the names of its images begin."""
-    return f"{Path(run.options.data).expanduser()}/"
+def data_folder(run: Run) -> str:
+    """What the names of the run's images begin with."""
+    data = getattr(run.options, "data", None) or ""
+    return f"{Path(str(data)).expanduser()}/"
 
 
 def _superseded(checkpoint: Path) -> Path:
@@ -146,7 +141,7 @@ def _check_is_plain(file: Path) -> None:
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """Newest first."""
+    """Newest first. Of two at one step, the superseded one comes second."""
     found = folder.glob("checkpoints/step-*")
     whole = [path for path in found if re.fullmatch(r"step-\d+(\.superseded)?", path.name)]
     return sorted(whole, key=lambda path: (step_of(path), not path.suffix), reverse=True)
@@ -157,6 +152,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def damage_of(checkpoint: Path) -> str | None:
+    """In words. None if every file has the checksum that it was saved with."""
     try:
         stored = read_json(checkpoint / "progress.json")
     except UserError as error:
@@ -183,114 +179,9 @@ def newest_checkpoint(folder: Path, set_aside: bool = False) -> Path | None:
             if set_aside:
                 path.rename(path.with_name(f"{path.name}.damaged-{time.time_ns()}"))
         return checkpoint
-    for path, damage in damaged.items():
+    if damaged:
+        path, damage = next(iter(damaged.items()))
         raise UserError(
             f"{path} is damaged ({damage}) and no earlier checkpoint is whole: restore it, or use a new --output-dir"
         )
     return None
-
-
-def resume(run: Run, prepared: nn.Module, *others: nn.Module) -> None:
-    """Load the newest whole checkpoint, if there is one, and start the logs. Waits for all processes.
-
-    Call it once, with every prepared model, after all that a checkpoint should hold has been prepared or registered.
-    It calls `compress_gradients` on the first.
-    """
-    compress_gradients(run, prepared)
-    for net in (prepared, *others):
-        set_up_ddp(run, net)
-        if run.accelerator.state.dynamo_plugin.backend != DynamoBackend.NO:
-            # The next compiled call of any model may write over a CUDA graph's outputs.
-            net.register_forward_hook(lambda _, __, outputs: tree_map_only(Tensor, Tensor.clone, outputs))
-    if run.compression:  # that pass went through the hook
-        run.compression.residuals.clear()
-        run.compression.factors.clear()
-    checkpoint = on_main(run.accelerator, newest_checkpoint, run.folder, True)
-    run.first_groups = [len(optimizer.param_groups) for optimizer in run.accelerator._optimizers]
-    built = adopt_schedulers(run)
-    if checkpoint is not None:
-        run.progress = _read_progress(run, checkpoint)
-        with rebuilding(run, built):
-            _load_state(run, checkpoint)
-        say(f"resuming from step {run.progress.step} of {run.total_steps}")
-    run.progress.built = built
-    if run.compression:
-        run.compression.step = run.progress.step
-    run.restored = count_checkpointed(run)
-    start_logs(run, run.progress.next_step)
-    now = time.perf_counter()
-    run.clock = Clock(
-        first_step=run.progress.step, step=run.progress.step, read_at=now, began=now - run.progress.seconds
-    )
-
-
-def count_checkpointed(run: Run) -> int:
-    """The objects whose state a checkpoint holds. Accelerate lists them privately only."""
-    accelerator = run.accelerator
-    lists = accelerator._models, accelerator._optimizers, accelerator._schedulers, accelerator._custom_objects
-    return sum(map(len, lists)) + (run.compression is not None)
-
-
-def _read_progress(run: Run, checkpoint: Path) -> Progress:
-    stored = complete_progress(read_json(checkpoint / "progress.json"), run.folder)
-    progress = Progress(**stored["progress"])
-    before = stored["data_folder"]
-    earlier = Tally()
-    for part, faults in stored["bad_images"].items():
-        for name, reason in faults.items():
-            if before and name.startswith(before):  # so that an image is counted once, though its folder has moved
-                name = _data_folder(run) + name.removeprefix(before)
-            getattr(earlier, part)[name] = reason
-    run.bad_images |= earlier
-    if progress.step > run.total_steps:
-        raise UserError(
-            f"{run.folder} is at step {progress.step}, past the {run.total_steps} asked for: "
-            "raise --epochs or --max-steps, or use a new --output-dir"
-        )
-    if progress.step == run.total_steps and progress.scored_step != progress.step:
-        progress.step_closed = False  # the run was shortened to end here, and still needs its final scores
-    return progress
-
-
-def _load_state(run: Run, checkpoint: Path) -> None:
-    accelerator = run.accelerator
-    scaler = accelerator.scaler
-    if not (checkpoint / "scaler.pt").exists():
-        accelerator.scaler = None  # saved without fp16, so the loss scale starts afresh
-    device = "cpu" if accelerator.device.type == "cpu" else str(accelerator.device)
-    places = {"cuda:0": device, "mps:0": device}  # what lay on the main process's device goes to this one's
-    misfit = f"{checkpoint} does not fit this script's models, optimisers or registered state"
-    with blame(misfit, IndexError, ValueError):
-        add_groups_again(run)
-    groups = [optimizer.param_groups for optimizer in accelerator._optimizers]
-    try:
-        # Accelerate would unpickle whatever `register_for_checkpointing` saved. This setting of torch's overrules it.
-        with blame(misfit, RuntimeError, ValueError, FileNotFoundError), patch_environment(**WEIGHTS_ONLY):
-            # By way of the CPU, where a plain Adam's step counts must stay: on a GPU, each would be waited for.
-            # Mapped, a sharded run's files are in a machine's memory once, and not once for each process.
-            mapped = {"load_kwargs": {"mmap": True}} if shard_count() > 1 else {}
-            with splitting(checkpointed_modules(run), accelerator._optimizers):
-                accelerator.load_state(str(checkpoint), map_location="cpu", **mapped)
-            if (checkpoint / STATE).exists():
-                run.state.update(load(checkpoint / STATE, map_location=places))
-    except pickle.UnpicklingError as error:
-        raise UserError(
-            f"{checkpoint} holds a pickled object that could run code, so it is refused: use a checkpoint you trust. "
-            f"If the script saved that object, {PLAIN_STATE}"
-        ) from error
-    for optimizer, built in zip(accelerator._optimizers, groups, strict=True):
-        _lay_out_as_parameters(optimizer.state)
-        for loaded, group in zip(optimizer.param_groups, built, strict=True):
-            loaded.update(group | loaded)  # torch drops the keys that the checkpoint lacks, such as a group's name
-    accelerator.scaler = scaler
-    accelerator.step = 0  # Accelerate's count of micro-batches, which would be out of phase with a new --grad-accum
-    if run.compression:
-        load_residuals(run.compression, checkpoint)
-
-
-def _lay_out_as_parameters(states: dict[Tensor, dict[str, Any]]) -> None:
-    """A fused optimiser walks memory, and a model may be channels-last on one device and not on another."""
-    for parameter, state in states.items():
-        for name, value in state.items():
-            if isinstance(value, Tensor) and value.shape == parameter.shape and value.stride() != parameter.stride():
-                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -1,69 +1,104 @@
-"""The code that a job runs: its script, and the modules that it imports from anywhere but an installed library."""
+"""The code that a job runs: its script, and the modules that it imports from anywhere but an installed library.
+
+Of trainkit, only the tasks count. They hold what is particular to an experiment, and the rest is known by its version.
+"""
 
 import ast
-import hashlib
-import json
-import re
-import shutil
-import subprocess
+import stat
 import sys
 import sysconfig
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from importlib.metadata import distributions
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import NamedTuple
 
 from trainkit.errors import say
-from trainkit.launch.environment import in_notebook, script_name
-from trainkit.store.files import replacing
+from trainkit.launch.environment import in_notebook
+from trainkit.launch.options import Values
+from trainkit.run.git import ignored_files
+from trainkit.store.files import digest, replacing
+from trainkit.store.fingerprints import source_fingerprint
 
-ROOT = Path(__file__).resolve().parents[2]
-REDACTED = b"REDACTED"
-# In each, the secret follows the group: a value under a telling name, a long one under a vague name, a known prefix.
-SECRETS = (
-    rb"""(?i)((?:api_?key|access_?key|secret(?:_?key)?|passw(?:or)?d|(?:hf|hub|auth|access|api)_?token)["'\]]*"""
-    rb"""\s*(?::\s*str\s*)?[=:,]\s*["'])[^"'\s]{6,}(?=["'])""",
-    rb"""(?i)((?:key|token)["'\]]*\s*[=:]\s*["'])(?=[a-z]*\d)[a-z\d]{24,}(?=["'])""",
-    rb"""(["'])(?:hf_[A-Za-z\d]{30,}|gh[pousr]_\w{30,}|sk-[\w-]{32,}|AKIA[A-Z\d]{16})(?=["'])""",
-)
+TASKS = "trainkit/tasks/"
+TASKS_COPY = "trainkit-tasks/"  # under their own name, the copies would hide trainkit from the copy of the script
+
+
+class SourceFile(NamedTuple):
+    path: Path
+    text: bytes
+    mode: int  # its permissions
+    fingerprint: str  # comments and formatting play no part in it
+    imports: list[str]
 
 
 class Code(NamedTuple):
-    files: dict[str, bytes]  # by their paths from the import root, the script first. Empty if they cannot be known
+    files: dict[str, SourceFile]  # by their paths from the import root, the script first. Empty for a notebook
     fingerprint: str
 
     @property
-    def script_copy(self) -> str | None:
-        """Where in a run folder the script belongs."""
-        return f"code/{self.fingerprint}/{next(iter(self.files))}" if self.files else None
+    def fingerprints(self) -> dict[str, str]:
+        return {name: file.fingerprint for name, file in self.files.items()}
 
 
-def fingerprint_of(files: dict[str, bytes]) -> str:
-    """Of a script alone, it is that of its text."""
-    script, *others = files
-    parts = [files[script], *(name.encode() + b"\0" + files[name] for name in sorted(others))]
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:8]
+def read_code() -> Code:
+    """A notebook's code cannot be known, and gets a fingerprint that nothing else has."""
+    script = Path(sys.argv[0]).absolute()
+    if in_notebook() or not script.is_file():
+        return Code({}, f"unknown-{uuid.uuid4().hex[:8]}")
+
+    package = getattr(sys.modules["__main__"], "__package__", None) or ""  # under python -m
+    script_file = _read_source(script, package)
+    files = {"/".join([*filter(None, package.split(".")), script.name]): script_file}
+    # Following the import statements finds the modules that a function has yet to import.
+    pending = [*script_file.imports, *_loaded_modules_beside(script)]
+    visited = set()
+    while pending:
+        module = pending.pop()
+        is_library_part = module.partition(".")[0] == "trainkit" and not module.startswith("trainkit.tasks.")
+        if module in visited or is_library_part:
+            continue
+        visited.add(module)
+        for name, path in _source_files(module):
+            if name == "trainkit/__init__.py" or _is_library(path.parent) or path.resolve() == script.resolve():
+                continue
+            files[name] = _read_source(path, ".".join(Path(name).parent.parts))
+            pending += files[name].imports
+
+    modules = {name: file.fingerprint for name, file in files.items() if file is not script_file}
+    return Code(files, digest(script_file.fingerprint, modules)[:8])
+
+
+def changed_files(stored: Values, code: Code) -> list[str]:
+    """The files that differ from those of a run's last launch. A new import shows in the file that makes it."""
+    before = stored["code_files"]
+    return [name for name, file in code.files.items() if before.get(name, file.fingerprint) != file.fingerprint]
 
 
 @cache
-def _read(file: Path, package: str) -> tuple[bytes, list[str]]:
-    """Its text without secrets, and what it imports. Python reads a module once, so later edits do not count."""
-    text = file.read_bytes()
-    names = []
-    with suppress(SyntaxError, ValueError, ImportError):  # of an import that has never run
+def _read_source(path: Path, package: str) -> SourceFile:
+    """Cached, because Python too reads a module once, so that later edits do not count."""
+    text = path.read_bytes()
+    imports = []
+    with suppress(SyntaxError, ValueError, ImportError):  # in a module that is never really imported
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.Import):
-                names += [alias.name for alias in node.names]
+                imports += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
                 module = resolve_name("." * node.level + (node.module or ""), package)
-                names += [f"{module}.{alias.name}" for alias in node.names]
-    for pattern in SECRETS:
-        text = re.sub(pattern, rb"\1" + REDACTED, text)
-    return text, names
+                imports += [f"{module}.{alias.name}" for alias in node.names]
+    return SourceFile(path, text, stat.S_IMODE(path.stat().st_mode), source_fingerprint(text), imports)
+
+
+def _loaded_modules_beside(script: Path) -> Iterator[str]:
+    """Among them are those that were imported by a computed name."""
+    folder = f"{script.resolve().parent}/"
+    for name, module in sys.modules.copy().items():
+        file = str(getattr(module, "__dict__", {}).get("__file__"))  # an attribute could wake a lazy module
+        if file.startswith(folder) and not _is_library(Path(file).parent):
+            yield name
 
 
 @cache
@@ -71,94 +106,59 @@ def _is_library(folder: Path) -> bool:
     """Whether it lies in the standard library, or where packages were installed."""
     if folder == Path(sysconfig.get_path("stdlib")) or folder.name in ("site-packages", "dist-packages"):
         return True
-    is_target = str(folder) in sys.path[1:] and any(folder.glob("*.dist-info"))  # of pip install --target
-    return is_target or (folder != folder.parent and _is_library(folder.parent))
+    if str(folder) in sys.path[1:] and any(folder.glob("*.dist-info")):  # that of pip install --target
+        return True
+    return folder != folder.parent and _is_library(folder.parent)
 
 
-def _files_of(name: str) -> Iterator[tuple[str, Path]]:
-    """The source files that importing `name` runs, each with its path from the import root. Nothing is imported."""
-    top, *rest = parts = name.split(".")
+def _source_files(module: str) -> Iterator[tuple[str, Path]]:
+    """The files that importing `module` would run, each with its path from the import root. Nothing is imported."""
+    top, *inner = module.split(".")
     try:
         spec = find_spec(top)
     except (ValueError, ImportError):
         return
-    if spec and spec.origin and spec.origin.endswith(".py"):
-        yield f"{top}/__init__.py" if spec.submodule_search_locations else f"{top}.py", Path(spec.origin)
-    folders = list(map(Path, (spec and spec.submodule_search_locations) or ()))
-    for depth, part in enumerate(rest, 1):
-        files = [(end, folder / end) for folder in folders for end in (f"{part}/__init__.py", f"{part}.py")]
-        for end, file in [each for each in files if each[1].is_file()][:1]:
-            yield "/".join([*parts[:depth], end]), file
+    if spec is None:
+        return
+    folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
+    if spec.origin and spec.origin.endswith(".py"):
+        yield f"{top}/__init__.py" if folders else f"{top}.py", Path(spec.origin)
+
+    package = top
+    for part in inner:
+        candidates = ((folder, ending) for folder in folders for ending in (f"{part}/__init__.py", f"{part}.py"))
+        for folder, ending in candidates:
+            if (folder / ending).is_file():
+                yield f"{package}/{ending}", folder / ending
+                break
         folders = [folder / part for folder in folders]
+        package = f"{package}/{part}"
 
 
-def read_code() -> Code:
-    """A notebook's cannot be known, and gets a fingerprint that nothing else has."""
-    script = Path(sys.argv[0]).absolute()
-    if in_notebook() or not script.is_file():
-        return Code({}, f"unknown-{uuid.uuid4().hex[:8]}")
-    package = getattr(sys.modules["__main__"], "__package__", None) or ""
-    text, wanted = _read(script, package)
-    files = {"/".join([*filter(None, package.split(".")), script.name]): text}
-    # Those that were imported by a computed name are found among the loaded modules.
-    beside = f"{script.resolve().parent}/"
-    loaded = [
-        (name, str(getattr(module, "__dict__", {}).get("__file__"))) for name, module in sys.modules.copy().items()
-    ]
-    wanted = [
-        *wanted,
-        *(name for name, file in loaded if file.startswith(beside) and not _is_library(Path(file).parent)),
-    ]
+def copy_code(code: Code, run: Path) -> str | None:
+    """Copy the files into the run folder, byte for byte and with their permissions. Returns the script's place there.
 
-    seen = set()
-    while wanted:
-        name = wanted.pop()
-        is_ours = name.partition(".")[0] == "trainkit"  # of which only the tasks lead on, to models/
-        if name in seen or (is_ours and not name.startswith("trainkit.tasks.")):
-            continue
-        seen.add(name)
-        for path, file in _files_of(name):
-            if _is_library(file.parent) or file.resolve() == script.resolve():
-                continue
-            text, imports = _read(file, path.rpartition("/")[0].replace("/", "."))
-            wanted += imports
-            if not is_ours:
-                files[path] = text
-    return Code(files, fingerprint_of(files))
+    A file that may hold secrets stays out: one that only its owner may read, and a module that git ignores.
+    """
+    if not code.files:
+        return None
+    script, *modules = code.files
+    ignored = ignored_files([code.files[name].path for name in modules if not _is_runs_copy(code.files[name].path)])
+    folder = Path("code", code.fingerprint)
+    for name, file in code.files.items():
+        target = run / folder / name.replace(TASKS, TASKS_COPY)
+        if not file.mode & (stat.S_IRGRP | stat.S_IROTH):
+            say(f"note: only its owner may read {file.path}, so the run keeps its fingerprint and no copy")
+        elif file.path in ignored:
+            say(f"note: git ignores {file.path}, so the run keeps its fingerprint and no copy")
+        elif not target.exists():
+            with replacing(target) as draft:
+                draft.touch(0o600)
+                draft.write_bytes(file.text)
+                draft.chmod(file.mode)
+    return str(folder / script) if (run / folder / script).exists() else None
 
 
-def keep_code(code: Code, run: Path) -> None:
-    for name, text in code.files.items():
-        path = run / "code" / code.fingerprint / name
-        if not path.exists():
-            with replacing(path) as draft:
-                draft.write_bytes(text)
-            if REDACTED in text:
-                say(f"note: {path} has {REDACTED.decode()} in place of what looks like a secret")
-
-
-def _git(folder: Path, *words: str) -> str:
-    if shutil.which("git") is None:
-        return ""
-    command = ["git", "--no-optional-locks", "-C", str(folder), *words]
-    return subprocess.run(command, capture_output=True, text=True, errors="replace").stdout.strip()
-
-
-def git_facts() -> dict[str, str | bool | None]:
-    """For run.json. The tree has changes if a tracked file has any, or the script is not tracked."""
-    script = Path(sys.argv[0]).resolve()
-    here = Path.cwd() if script_name() == "notebook" else script.parent
-    commit = _git(here, "rev-parse", "--verify", "--quiet", "HEAD") or None
-    has_changes = None
-    if commit:
-        is_tracked = _git(here, "ls-files", "--", script.name)
-        has_changes = bool(_git(here, "status", "--porcelain", "--untracked-files=no")) or not is_tracked
-    return {"git_commit": commit, "git_dirty": has_changes, "library_commit": _library_commit()}
-
-
-def _library_commit() -> str | None:
-    """That of accelerate-vision itself, in a checkout or installed from a git URL. A copied script has its own."""
-    if (ROOT / ".git").exists():
-        return _git(ROOT, "rev-parse", "--verify", "--quiet", "HEAD") or None
-    origins = (each.read_text("direct_url.json") for each in distributions(name="accelerate-vision", path=[str(ROOT)]))
-    return json.loads(next(origins, None) or "{}").get("vcs_info", {}).get("commit_id")
+def _is_runs_copy(path: Path) -> bool:
+    """Git ignores a run's copy only because it ignores the run."""
+    return any(folder.name == "code" and (folder.parent / "run.json").exists() for folder in path.parents)

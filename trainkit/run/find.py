@@ -1,199 +1,257 @@
-"""Which folder a job's output goes to, which run a command resumes, and the data that this run began with."""
+"""Which folder a run gets without --output-dir, and which checkpoint it goes on from.
+
+The folder follows from the command. Its key is those of the given options that shape training, so the same command
+finds its run again, and another experiment gets a folder of its own.
+"""
 
 import glob
-import io
+import itertools
+import json
 import os
 import re
-import tempfile
+import secrets
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import redirect_stdout, suppress
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from accelerate import Accelerator
 
-from trainkit.data.index import DataRequest, find_again, has_same_images
-from trainkit.data.loading import list_images, request_for
-from trainkit.errors import UserError, blame, rank, say
-from trainkit.launch.environment import in_notebook, script_name, shard_count
-from trainkit.launch.job import on_main
-from trainkit.launch.options import DataOptions, LaunchOptions, TrainOptions, defaults_of, training_options, was_typed
-from trainkit.old_runs import read_run_json, stored_index
+from trainkit.errors import UserError, say
+from trainkit.launch.environment import command_with, in_notebook, script_name
+from trainkit.launch.job import on_main, start_job
+from trainkit.launch.options import (
+    DATA_PATHS,
+    DATASET_NAMES,
+    LaunchOptions,
+    Options,
+    RunOptions,
+    TrainOptions,
+    Values,
+    defaults_of,
+    first_inputs,
+    training_names,
+    with_values,
+)
+from trainkit.old_runs.runs import read_run_json
 from trainkit.run.checkpoints import list_checkpoints
+from trainkit.run.code import changed_files, read_code
+from trainkit.run.command import Command
 from trainkit.run.forks import parent_run
-from trainkit.run.training_record import knowing
-from trainkit.store.files import digest, with_tuples
+from trainkit.run.stored import describe_changed_input, plain_path, refuse_resume, same_name, same_place
+from trainkit.store.files import as_word, digest, with_tuples
 
 Config = TypeVar("Config")
 RUNS = Path("runs")
-DATA_PATHS = ("data", "train_split", "eval_split", "label_table")  # options that change when the data moves
 
 
-def output_folder(accelerator: Accelerator, options: LaunchOptions) -> Path:
-    """`--output-dir`, or one named from the options that shape the result. `--smoke` and notebooks get a fresh one."""
-    if options.output_dir:
-        return Path(options.output_dir).expanduser()
-    if _starts_afresh(options):
-        name = f"{script_name()}-smoke" if options.smoke else script_name()
-        return on_main(accelerator, _fresh_folder, f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-")
-    return own_run(options) or _default_folder(options)
+class StoredRun(NamedTuple):
+    folder: Path
+    stored: dict[str, Any]  # its run.json
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it has steps to go on from. One that failed before its first checkpoint has none."""
+        return bool(list_checkpoints(self.folder)) and not (self.folder / "results.json").exists()
 
 
-def _starts_afresh(options: LaunchOptions) -> bool:
-    """Nothing tells whether a notebook's cells are still those that began a run."""
-    return options.smoke or in_notebook() or script_name() == "notebook"
+def run_key(kind: type[LaunchOptions], command: Command) -> dict[str, Any]:
+    """The given `options` that shape training, and which of them are `local` paths of data."""
+    given = {**command.preset, **command.given}
+    if command.data_in_dataset_dir:
+        given.setdefault("data", command.data_in_dataset_dir)
+    options = {name: given[name] for name in sorted(training_names(kind) & given.keys())}
+    if command.repeated:
+        options["repeat_of"] = plain_path(command.repeated["path"])
+    for name in (*DATA_PATHS, *first_inputs(kind)):
+        if options.get(name):
+            options[name] = plain_path(options[name])
+    local = [name for name in DATA_PATHS if options.get(name) and os.path.exists(options[name])]
+    return {"options": json.loads(json.dumps(options)), "local": local}  # as run.json holds it
 
 
-def _default_folder(options: LaunchOptions) -> Path:
+def default_run_folder(kind: type[LaunchOptions], command: Command) -> Path:
+    """The folder of this command's run with this code, or else a new one. It stops rather than pass a run over."""
+    key = run_key(kind, command)
+    name = _default_name(kind, key)
+    runs = list(_runs_in_default_folders(name))
+    own = _runs_of_command(runs, key)
+    code = read_code()
+    for run in own:
+        if not changed_files(run.stored, code):
+            if run.stored["key"]["options"] != key["options"]:
+                say(f"note: the data of {run.folder} has moved, and that run goes on")
+            return run.folder
+
+    numbered = (RUNS / f"{name}-{number}" for number in itertools.count(2))
+    candidates = itertools.chain([RUNS / name], numbered)
+    new_folder = next(folder for folder in candidates if not os.path.exists(folder / "run.json"))
+    for run in own:
+        if run.is_unfinished:
+            edited = changed_files(run.stored, code)[0]
+            stop_with_both_commands(f"{edited} has changed since it trained", run.folder, new_folder, command.words)
+    for run in runs:
+        if run.stored["key"] is None and run.is_unfinished and _agrees(kind, run.stored, command.given):
+            stop_with_both_commands("an earlier release began", run.folder, new_folder, command.words)
+    return new_folder
+
+
+def stop_with_both_commands(cause: str, unfinished: Path, new_folder: Path, words: Sequence[str]) -> NoReturn:
+    raise UserError(
+        f"{cause} {unfinished}, which is unfinished.\n"
+        f"To go on with it, run:\n  {command_with(*words, '--output-dir', unfinished.absolute())}\n"
+        f"To start a new run, run:\n  {command_with(*words, '--output-dir', new_folder.absolute())}"
+    )
+
+
+def _default_name(kind: type[LaunchOptions], key: Values) -> str:
     words = [script_name()]
-    if data := getattr(options, "data", None):
+    if data := key["options"].get("data", defaults_of(kind).get("data")):
         words.append(as_word(data))
-    return RUNS / "-".join([*words, command_digest(options)[:8]])
+    return "-".join([*words, digest(key["options"])[:8]])
 
 
-def command_digest(options: LaunchOptions) -> str:
-    """Of the options that shape the result. Defaults are left out, so that a later release's options rename no run."""
-    defaults = defaults_of(options)
-    chosen = {name: value for name, value in training_options(options).items() if value != defaults[name]}
-    if chosen.get("data"):
-        chosen["data"] = os.path.normpath(chosen["data"])  # photos, photos/ and ./photos are one run
-    return digest(chosen)
-
-
-def as_word(path: str) -> str:
-    return re.sub(r"[^\w.]+", "-", Path(os.path.realpath(os.path.expanduser(path))).name)[:40]
-
-
-def _fresh_folder(prefix: str) -> Path:
-    with blame(f"cannot make a folder in {RUNS.absolute()}: give --output-dir", OSError):
-        RUNS.mkdir(exist_ok=True)
-        return RUNS / Path(tempfile.mkdtemp(prefix=prefix, dir=RUNS)).name
-
-
-def first_inputs(options: LaunchOptions) -> list[str]:
-    """The options that name files which only a new run reads."""
-    return [spec.name for spec in fields(options) if spec.name == "init_from" or spec.metadata.get("first")]
-
-
-def same_place(one: object, other: object) -> bool:
-    """Whether two paths are spellings of one. A run folder stands for its model/."""
-
-    def plain(path: object) -> str:
-        return os.path.realpath(os.path.expanduser(str(path))).removesuffix("/model")
-
-    return one == other or bool(one and other and plain(one) == plain(other))
-
-
-def same_name(one: str | None, other: str | None) -> bool:
-    return one == other or bool(one and other and Path(one).name == Path(other).name)
-
-
-def _similar_runs(options: LaunchOptions, unknown: Collection[str]) -> Iterator[tuple[Path, list[str]]]:
-    """This script's runs in default folders that differ in paths at most, each with the options that do differ."""
-    if _starts_afresh(options) or options.output_dir:
-        return
-    ours = training_options(options)
-    paths = {*DATA_PATHS, *first_inputs(options)}
-    for folder in sorted(RUNS.glob(f"{glob.escape(script_name())}-*{'[0-9a-f]' * 8}")):
-        with suppress(UserError, OSError, KeyError, TypeError):
+def _runs_in_default_folders(own_name: str) -> Iterator[StoredRun]:
+    """This script's. One that cannot be read stops the job only if its name says that it is this command's."""
+    for folder in sorted(RUNS.glob(f"{glob.escape(script_name())}-*")):
+        is_default_name = re.search(r"-[0-9a-f]{8}(-\d+)?$", folder.name) and "-smoke-" not in folder.name
+        if not (is_default_name and os.path.exists(folder / "run.json")):
+            continue
+        try:
             stored = read_run_json(folder)
-            if stored["script"] != script_name() or "-smoke-" in folder.name:
-                continue
-            theirs = {**defaults_of(options), **stored["options"]}
-            asked = theirs | stored["asked"]  # before the script completed them from the data
-            compared = [name for name in ours if name not in unknown]
-            differing = [
-                name for name in compared if digest(ours[name]) not in map(digest, (theirs[name], asked[name]))
-            ]
-            if not all(name in paths and ours[name] and theirs[name] for name in differing):
-                continue
-            # A split or a table under another name is another experiment, wherever it lies.
-            if all(same_name(ours[name], theirs[name]) for name in differing if name in DATA_PATHS[1:]):
-                yield folder, [name for name in differing if not same_place(ours[name], theirs[name])]
+        except UserError:
+            if folder.name.startswith(own_name):
+                raise
+            continue
+        if stored["script"] == script_name():
+            yield StoredRun(folder, stored)
 
 
-def own_run(options: LaunchOptions, unknown: Collection[str] = ()) -> Path | None:
-    """The run that this command has begun already, however it spells its paths. `unknown` options are not compared."""
-    if _starts_afresh(options) and not options.output_dir:
-        return None
-    folder = Path(options.output_dir).expanduser() if options.output_dir else _default_folder(options)
-    if os.path.exists(folder / "run.json"):
+def _runs_of_command(runs: list[StoredRun], key: Values) -> list[StoredRun]:
+    """Those with this key: one for each version of the code. Without any, those whose data has moved here."""
+    runs = [run for run in runs if run.stored["key"]]
+    same = [run for run in runs if run.stored["key"]["options"] == key["options"]]
+    if same:
+        return same
+
+    moved = [run for run in runs if run.is_unfinished and _has_moved(run.stored["key"], key)]
+    old_places = {run.folder: run.stored["key"]["options"].get("data") for run in moved}
+    namesakes = [run for run in moved if same_name(old_places[run.folder], key["options"].get("data"))]
+    moved = namesakes or moved
+    if len({old_places[run.folder] for run in moved}) > 1:
+        choices = "".join(f"\n  --output-dir {run.folder.absolute()}" for run in moved)
+        raise UserError(
+            "several unfinished runs have these options, and their data is no longer where it was. Add the one that "
+            f"this data belongs to, or a new --output-dir:{choices}"
+        )
+    return moved
+
+
+def _has_moved(old_key: Values, key: Values) -> bool:
+    """Whether two keys differ only in paths of data, of which the old ones no longer exist."""
+    old, new = old_key["options"], key["options"]
+    differing = [name for name in old | new if old.get(name) != new.get(name)]
+    for name in differing:
+        if name not in old_key["local"] or name not in key["local"] or os.path.exists(old[name]):
+            return False
+        if name != "data" and not same_name(old[name], new[name]):  # that would be another split, or other labels
+            return False
+    return True
+
+
+def _agrees(kind: type[LaunchOptions], stored: Values, given: Values) -> bool:
+    """Whether a run of an earlier release, which stored no key, has the given options. Its length may differ."""
+    common_free = TrainOptions.__dataclass_fields__.keys() - training_names(TrainOptions)
+    for name in given.keys() - common_free:
+        value = given[name]
+        theirs = stored["request"]["values"].get(name)
+        is_path = name in (*DATA_PATHS, *first_inputs(kind))
+        if value in (theirs, stored["options"].get(name)) or (is_path and same_place(value, theirs)):
+            continue
+        is_gone = name in DATA_PATHS and theirs and theirs not in DATASET_NAMES and not os.path.exists(theirs)
+        if not (is_gone and os.path.exists(os.path.expanduser(value))):
+            return False
+    return True
+
+
+def trained_folder(options: LaunchOptions) -> Path:
+    """Where this command would have trained, were it not for --eval-only. Its latest code wins."""
+    key = options._origin.run_key
+    name = _default_name(type(options), key)
+    runs = _runs_of_command(list(_runs_in_default_folders(name)), key)
+    same_code = [run for run in runs if not changed_files(run.stored, read_code())]
+    latest = max(same_code or runs, key=lambda run: run.stored["launches"][-1]["time"], default=None)
+    return latest.folder if latest else RUNS / name
+
+
+def gets_fresh_folder(smoke: bool) -> bool:
+    """Nothing tells whether a notebook's cells are still those that began a run."""
+    return smoke or in_notebook() or script_name() == "notebook"
+
+
+def fresh_folder(smoke: bool) -> Path:
+    """A name that no job has had. For the main process, which shares it."""
+    name = f"{script_name()}-smoke" if smoke else script_name()
+    return RUNS / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+def find_run(accelerator: Accelerator, options: Options, *, data: str = "") -> Options:
+    """Return the options with the run's folder in `output_dir`, which is fresh for --smoke. Waits for all processes.
+
+    Args:
+        accelerator: the job's.
+        options: from `parse_options`, which has found the run if the command resumes one.
+        data: the fingerprint of a script's own data. A run that began on other data is then refused at once.
+    """
+    if not options.output_dir:
+        folder = on_main(accelerator, fresh_folder, options.smoke)
+        return with_values(options, {"output_dir": str(folder)})
+    run = own_run(options)
+    if data and run and read_run_json(run)["data_identity"] != data:
+        refuse_resume(run, [describe_changed_input(options, "data")])
+    return options
+
+
+def set_up_training(accelerator: Accelerator, options: Options) -> Options:
+    """Call `start_job` and `find_run`, and return the options with the run's folder. Waits for all processes.
+
+    Args:
+        accelerator: built from `accelerator_settings`.
+        options: from `parse_options`.
+    """
+    start_job(accelerator, options)
+    return find_run(accelerator, options)
+
+
+def own_run(options: LaunchOptions) -> Path | None:
+    """The run folder, if an earlier launch has begun the run."""
+    folder = Path(options.output_dir or "").expanduser()
+    if options.output_dir and os.path.exists(folder / "run.json"):
         return folder
-    return next((other for other, differing in _similar_runs(options, unknown) if not differing), None)
+    return None
 
 
-def resumed_run(options: TrainOptions, unknown: Collection[str] = ()) -> Path | None:
-    """The folder of the run whose checkpoint this command goes on from: its own, or a new fork's parent."""
-    folder = own_run(options, unknown)
+def resumed_run(options: RunOptions) -> Path | None:
+    """Return the run whose checkpoint this launch goes on from: its own, or a new fork's parent. None for a new run.
+
+    Args:
+        options: from `parse_options`.
+    """
+    folder = own_run(options)
     if folder and list_checkpoints(folder):
         return folder
-    return parent_run(options.fork) if options.fork else None
+    if options.fork:
+        return parent_run(options.fork)
+    return None
 
 
-def needs_first_weights(accelerator: Accelerator, options: TrainOptions) -> bool:
-    """False if a checkpoint will supply them, so that a run resumes even when its `--init-from` is gone.
+def resumed_config(options: RunOptions, kind: Callable[..., Config]) -> Config | None:
+    """Return the model config of `resumed_run`, so that a resume does not need `--init-from` for the model's sizes.
 
-    Under sharding it is also false on every process but the main one, whose weights `shard` shares out.
+    Args:
+        options: from `parse_options`.
+        kind: the config's dataclass.
     """
-    return resumed_run(options) is None and (shard_count() == 1 or accelerator.is_main_process)
-
-
-def resumed_config(options: TrainOptions, kind: Callable[..., Config], derived: Collection[str] = ()) -> Config | None:
-    """The model config of the run that this command resumes, for a script that takes its sizes from `--init-from`.
-
-    `derived` are the options that follow from those sizes, and so are not known yet.
-    """
-    folder = resumed_run(options, [name for name in derived if not was_typed(options, name)])
+    folder = resumed_run(options)
     config = read_run_json(folder)["model_config"] if folder else None
     return kind(**with_tuples(config)) if config else None
-
-
-def data_request(options: DataOptions) -> DataRequest:
-    """What `load_data` needs of the options. A resumed run brings its Index, and a new one that of `--init-from`."""
-    request = replace(request_for(options), asked_for_workers=was_typed(options, "workers"))
-    if not isinstance(options, TrainOptions) or rank() != 0:
-        return request
-    if run := resumed_run(options) or own_run(options):
-        return _resuming(request, run)
-    return knowing(request, options.init_from) if options.init_from else request
-
-
-def _resuming(request: DataRequest, run: Path) -> DataRequest:
-    request = replace(request, is_own=True, resumes=True)
-    return replace(request, index=stored_index(run, read_run_json(run)["data_identity"], request))
-
-
-def _holds_its_data(request: DataRequest, was_at: str) -> bool:
-    """Beside its original, a copy that differs in any way is another dataset."""
-    kept = request.index
-    today = None
-    with suppress(UserError), redirect_stdout(io.StringIO()):
-        today = list_images(request, "few-shot").index
-    if kept and today and has_same_images(kept, today) and (kept.labels == today.labels).all():
-        return True
-    if not kept or os.path.exists(os.path.expanduser(was_at)) or (today and len(today.labels) > len(kept.labels)):
-        return False
-    match = find_again(kept, request)
-    return bool(match and match.is_mostly_same(request.max_bad_share))
-
-
-def runs_with_data_elsewhere(options: TrainOptions, unknown: Collection[str] = ()) -> Iterator[Path]:
-    """Unfinished runs in default folders that differ from this command only in their data's paths."""
-    for other, differing in _similar_runs(options, unknown):
-        if set(differing) <= set(DATA_PATHS) and not (other / "results.json").exists():
-            yield other
-
-
-def moved_run(options: TrainOptions, unknown: Collection[str], data: str) -> Path | None:
-    """An unfinished run in a default folder that differs from this command only in where its data lies."""
-    for other in runs_with_data_elsewhere(options, unknown):
-        stored = read_run_json(other)
-        is_same = stored["data_identity"] == data
-        if not data:
-            is_same = _holds_its_data(_resuming(request_for(options), other), stored["options"]["data"])
-        if is_same:
-            say(f"note: {other} is this experiment on the same data, so that run goes on")
-            return other
-    return None

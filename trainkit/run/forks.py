@@ -12,14 +12,16 @@ from trainkit.store.files import publish, read_json, replacing
 
 def parent_run(fork: str) -> Path:
     """`fork` names a run, or one of its checkpoints."""
-    path = Path(fork).expanduser().resolve()
-    folder = path.parent.parent if path.parent.name == "checkpoints" else path
+    folder = Path(fork).expanduser().resolve()
+    if folder.parent.name == "checkpoints":
+        folder = folder.parent.parent
     if not (folder / "run.json").exists():
         raise UserError(f"--fork {fork} is neither a run folder nor one of a run's checkpoints/step-N")
     return folder
 
 
 def parent_checkpoint(fork: str) -> Path:
+    """The one that `fork` names, or else the newest of that run."""
     path = Path(fork).expanduser().resolve()
     checkpoint = newest_checkpoint(path) if path == parent_run(fork) else path
     if checkpoint is None or not checkpoint.is_dir():
@@ -31,19 +33,26 @@ def parent_checkpoint(fork: str) -> Path:
 
 
 def copy_from_parent(run: Run, checkpoint: Path) -> None:
-    """The checkpoint comes last, since a fork that has one never reads its parent again."""
     parent = checkpoint.parent.parent
     step = step_of(checkpoint)
     with replacing(run.folder / "metrics.jsonl") as draft, draft.open("wb") as file:
         file.writelines(line for line, row in stream_rows(parent) if row["step"] <= step)
-    if (parent / "code").exists():
-        shutil.copytree(parent / "code", run.folder / "code", dirs_exist_ok=True)
 
-    folders = {checkpoint: run.folder / "checkpoints" / f"step-{step}"}
+    for source in parent.glob("code/**/*.py"):
+        target = run.folder / source.relative_to(parent)
+        if not target.exists():
+            with replacing(target) as draft:
+                shutil.copy(source, draft)
+
     score = parent / "best" / "score.json"
     if score.exists() and read_json(score)["step"] <= step and not (run.folder / "best").exists():
-        folders = {parent / "best": run.folder / "best"} | folders
-    for source, target in folders.items():
-        with drafting(run, target.name) as draft:
-            shutil.copytree(source, draft, dirs_exist_ok=True)
-            publish(draft, target)
+        _copy_folder(run, parent / "best", run.folder / "best")
+
+    # The checkpoint comes last, since a fork that has one never reads its parent again.
+    _copy_folder(run, checkpoint, run.folder / "checkpoints" / f"step-{step}")
+
+
+def _copy_folder(run: Run, source: Path, target: Path) -> None:
+    with drafting(run, target.name) as draft:
+        shutil.copytree(source, draft, dirs_exist_ok=True)
+        publish(draft, target)

@@ -10,19 +10,24 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torchvision.utils import make_grid
 
 from trainkit.errors import UserError, blame, say
-from trainkit.run.accuracy import ANSWERS
 from trainkit.run.state import Run
 from trainkit.run.trackers import start_trackers
 from trainkit.store.files import replacing
 from trainkit.store.pictures import plot_captioned, save_grid
 from trainkit.store.weights import unsharded
 
+ANSWERS = "paired_answers"  # among the scores. It goes into answers.json, from which compare_runs.py pairs two runs
+
 
 def record(run: Run, **means: Tensor) -> None:
-    """Note a micro-batch's mean of each metric. Micro-batches are equal in size, so the mean of these is exact."""
+    """Note training metrics for the next log line, without waiting for the device.
+
+    Args:
+        run: from `claim_run`.
+        means: each metric's mean over one micro-batch. Those are equal in size, so the mean of these is exact.
+    """
     for name, mean in means.items():
         mean = unsharded(mean)  # such as the norm of sharded gradients
         run.recorded.setdefault(name, {}).setdefault(run.progress.step, []).append(mean.detach())
@@ -32,8 +37,11 @@ def collect(run: Run) -> None:
     """Add what all processes have recorded to the totals, and stop if any of it is not finite. Waits for the device."""
     if not run.recorded:
         return
-    values = [[mean for step in steps.values() for mean in step] for steps in run.recorded.values()]
-    means = run.accelerator.reduce(torch.stack([torch.stack(each).float().mean() for each in values]), "mean").tolist()
+    own_means = []
+    for steps in run.recorded.values():
+        values = [mean for step in steps.values() for mean in step]
+        own_means.append(torch.stack(values).float().mean())
+    means = run.accelerator.reduce(torch.stack(own_means), "mean").tolist()
     for (name, steps), mean in zip(run.recorded.items(), means, strict=True):
         if not math.isfinite(mean):
             stop_diverged(run, f"the {name}")
@@ -51,7 +59,13 @@ def stop_diverged(run: Run, what: str) -> NoReturn:
 
 
 def log_evaluation(run: Run, scores: Mapping[str, Any], prefix: str = "val_") -> None:
-    """Log `scores` with this step. The last step's become results.json."""
+    """Log an evaluation with this step. That of the last step becomes results.json.
+
+    Args:
+        run: from `claim_run`.
+        scores: the metrics by name, the same on every process.
+        prefix: what their names begin with in the logs.
+    """
     for name, value in scores.items():
         if isinstance(value, float) and not math.isfinite(value):
             stop_diverged(run, f"the evaluation's {name}")
@@ -62,9 +76,19 @@ def log_evaluation(run: Run, scores: Mapping[str, Any], prefix: str = "val_") ->
 
 
 def log_picture(run: Run, name: str, images: Tensor, columns: int = 8, labels: Sequence[str] = ()) -> None:
-    """A grid of uint8 images, with any labels, to pictures/ and TensorBoard. Only the main process writes."""
+    """Write a grid of images to pictures/ and to TensorBoard. Only the main process writes.
+
+    Args:
+        run: from `claim_run`.
+        name: what the file's name begins with, before the step.
+        images: (images, 3, height, width) uint8.
+        columns: images in a row.
+        labels: a caption for each image, or none.
+    """
     if not run.accelerator.is_main_process:
         return
+    from torchvision.utils import make_grid  # slow to import
+
     path = run.folder / "pictures" / f"{name}-{run.progress.step:07}.png"
     if labels:
         plot_captioned(images, [[label] for label in labels], path, columns)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.errors import UserError
-from trainkit.launch.job import find_ddp
+from trainkit.run import prepared
 from trainkit.run.metrics import stop_diverged
 from trainkit.run.state import Run
 
@@ -19,8 +19,9 @@ INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # b
 NAMES_SHOWN = 4
 
 
-def set_up_ddp(run: Run, prepared: nn.Module) -> None:
-    ddp = find_ddp(prepared)
+def set_up_ddp(run: Run, net: nn.Module) -> None:
+    """Make a prepared model's gradients round alike in every launch, and average those of layers that thaw later."""
+    ddp = prepared.find_ddp(net)
     if ddp is None or ddp in run.replicated:
         return
     run.replicated[ddp] = [name for name, each in ddp.module.named_parameters() if each.requires_grad]
@@ -57,8 +58,10 @@ def _settle_gradient_buckets(ddp: DistributedDataParallel) -> None:
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(names[:NAMES_SHOWN]) + more
+    text = ", ".join(names[:NAMES_SHOWN])
+    if len(names) > NAMES_SHOWN:
+        text += f" and {len(names) - NAMES_SHOWN} more"
+    return text
 
 
 def check_gradients_were_averaged(run: Run) -> None:
@@ -68,7 +71,9 @@ def check_gradients_were_averaged(run: Run) -> None:
             ddp._check_reducer_finalized()
         except RuntimeError as error:
             numbers = re.search(r"indices which did not receive grad for rank \d+:([ \d]+)", str(error))
-            unused = _listed([names[int(each)] for each in numbers[1].split()]) if numbers else "a parameter"
+            unused = "a parameter"
+            if numbers:
+                unused = _listed([names[int(each)] for each in numbers[1].split()])
             raise UserError(
                 f"{unused} got no gradient in step {run.progress.step}, so DDP could not average the others: give "
                 "tk.accelerator_settings accelerate.DistributedDataParallelKwargs(find_unused_parameters=True) "
@@ -77,19 +82,20 @@ def check_gradients_were_averaged(run: Run) -> None:
 
 
 def _replicated_weights(run: Run) -> dict[Tensor, str]:
-    """With their names. They are those of every model and optimiser, unless they are sharded."""
+    """The name of each parameter of every model and optimiser, unless it is sharded."""
     names: dict[Tensor, str] = {}
-    for model in (run.model, *run.accelerator._models):
+    for model in (run.model, *prepared.models(run.accelerator)):
         names = {parameter: name for name, parameter in model.named_parameters()} | names
-    for group in (group for optimizer in run.accelerator._optimizers for group in optimizer.param_groups):
-        for parameter in group["params"]:
-            names.setdefault(parameter, f"a parameter of shape {tuple(parameter.shape)} outside the prepared models")
+    for parameter in prepared.optimized_parameters(run.accelerator):
+        names.setdefault(parameter, f"a parameter of shape {tuple(parameter.shape)} outside the prepared models")
     return {parameter: name for parameter, name in names.items() if not isinstance(parameter, DTensor)}
 
 
 def _checksum(weight: Tensor) -> Tensor:
     """The sum of its bits as integers, which no order of adding can round."""
-    values = torch.view_as_real(weight.detach()) if weight.is_complex() else weight.detach()
+    values = weight.detach()
+    if values.is_complex():
+        values = torch.view_as_real(values)
     return values.view(INTEGERS[values.element_size()]).sum()
 
 
@@ -104,6 +110,8 @@ def check_weights(run: Run) -> None:
     finite = [value.isfinite().all() for value in parts]
     finite += [(value < math.inf).all() for value in run.model.buffers()]  # an attention mask may hold -inf
     weights = _replicated_weights(run) if accelerator.num_processes > 1 else {}
+
+    # One gather serves both checks. A process's row is its count of tensors that are not finite, then its checksums.
     row = [torch.stack(finite).logical_not().sum(), *map(_checksum, weights)]
     rows = accelerator.gather(torch.stack([each.to(accelerator.device) for each in row])[None]).cpu()
     if rows[:, 0].any():

@@ -19,14 +19,19 @@ from torch.utils._pytree import tree_map_only
 
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.environment import shard_count
-from trainkit.launch.timeouts import limit_waits
+from trainkit.launch.timeouts import current_timeout, set_timeout
+from trainkit.run import prepared
 
 ADAM_BYTES = 16  # for a parameter: its weight, its gradient and two moments
 
 
 @contextmanager
 def building(accelerator: Accelerator) -> Iterator[None]:
-    """Around the making of a large model. If it is to be sharded, only the main process gives it weights."""
+    """Build a large model inside this `with` block. If it is to be sharded, only the main process gives it weights.
+
+    Args:
+        accelerator: the job's.
+    """
     with ExitStack() as stack:
         if shard_count() > 1 and not accelerator.is_main_process:
             stack.enter_context(init_empty_weights(include_buffers=False))
@@ -37,9 +42,13 @@ def building(accelerator: Accelerator) -> Iterator[None]:
 def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module], methods: Sequence[str] = ()) -> None:
     """Under an FSDP config, share the main process's weights out. Otherwise it does nothing. Waits for all processes.
 
-    Call it once the weights are initialised, and before the optimiser is built. A device holds one of `blocks` whole
-    at a time. `methods` are those of the model or its blocks, beside `forward`, that read their weights.
-    A `copy.deepcopy` of the model, such as an average of its weights, is sharded as it is.
+    A later `copy.deepcopy` of the model, such as an average of its weights, is sharded as the model is.
+
+    Args:
+        accelerator: the job's.
+        model: once its weights are initialised, and before the optimiser is built.
+        blocks: its parts, of which a device holds one whole at a time.
+        methods: those of the model or its blocks, beside `forward`, that read their weights.
     """
     shards = shard_count()
     if shards == 1:
@@ -49,12 +58,15 @@ def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module
     if accelerator.state.dynamo_plugin.backend != DynamoBackend.NO:
         raise UserError("a sharded model is not compiled: launch it without --dynamo_backend or --tfast")
     replicas = accelerator.num_processes // shards
-    shape = {"replicate": replicas, "shard": shards} if replicas > 1 else {"shard": shards}
+    shape = {"shard": shards}
+    if replicas > 1:
+        shape = {"replicate": replicas, "shard": shards}
     mesh = init_device_mesh(accelerator.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
-    limit_waits()
+    set_timeout(current_timeout())  # for the groups that the mesh has made
 
     _tie_as_main(model)
     blocks = [block for block in blocks if not _shares_weights(block, model)]
+    # A sharded model cannot be copied, so a copy without weights is made now, from which later copies are built.
     without_weights = {id(each): nn.Parameter(each.to("meta"), each.requires_grad) for each in model.parameters()}
     skeleton = deepcopy((model, blocks), without_weights)
     _shard_parts(accelerator, model, blocks, methods, mesh)
@@ -63,7 +75,7 @@ def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module
     def sharded_copy(_: dict) -> nn.Module:
         twin, its_blocks = deepcopy(skeleton)
         _shard_parts(accelerator, twin, its_blocks, methods, mesh)
-        accelerator._models.remove(twin)  # a checkpoint holds it if the script asks, as without sharding
+        prepared.models(accelerator).remove(twin)  # a checkpoint holds it if the script asks, as without sharding
         for ours, theirs in zip(twin.state_dict().values(), model.state_dict().values(), strict=True):
             ours.copy_(theirs)
         return twin.train(model.training)
@@ -72,15 +84,18 @@ def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module
 
     held = sum(each.to_local().numel() for each in model.parameters() if isinstance(each, DTensor))
     whole = sum(each.numel() for each in model.parameters())
+    layout = f"{shards} processes"
+    if replicas > 1:
+        layout += f" x {replicas} replicas"
     say(
-        f"sharding: FSDP2, {len(blocks)} blocks over {shards} processes{f' x {replicas} replicas' * (replicas > 1)}; "
+        f"sharding: FSDP2, {len(blocks)} blocks over {layout}; "
         f"each holds {ADAM_BYTES * held / 2**20:,.1f} of {ADAM_BYTES * whole / 2**20:,.1f} MiB of weights, gradients "
         "and optimiser state"
     )
 
 
 def _tie_as_main(model: nn.Module) -> None:
-    """Without weights, as `building` leaves it in the other processes, a model has lost its ties."""
+    """Tie the weights that are tied in the main process. `building` loses the ties in the others."""
     named = list(model.named_parameters(remove_duplicate=False))
     first_names = {parameter: name for name, parameter in reversed(named)}
     ties = {name: first_names[parameter] for name, parameter in named if first_names[parameter] != name}
@@ -91,10 +106,12 @@ def _tie_as_main(model: nn.Module) -> None:
 
 def _shares_weights(block: nn.Module, model: nn.Module) -> bool:
     """FSDP would untie them, so such a block is left to the root."""
-    inside, everywhere = (
-        Counter(each for _, each in part.named_parameters(remove_duplicate=False)) for part in (block, model)
-    )
-    return any(everywhere[parameter] > count for parameter, count in inside.items())
+    uses_in_model = _uses(model)
+    return any(uses_in_model[parameter] > count for parameter, count in _uses(block).items())
+
+
+def _uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
 def _shard_parts(
@@ -117,7 +134,9 @@ def _shard_parts(
 
 def _without_view(output: Tensor) -> Tensor:
     """FSDP hooks an output, and a change in place to one that is a view would drop that hook."""
-    return output.clone() if output.requires_grad and output._is_view() else output
+    if output.requires_grad and output._is_view():
+        return output.clone()
+    return output
 
 
 @torch.no_grad()
@@ -133,15 +152,19 @@ def _take_main_weights(part: nn.Module, device: torch.device) -> None:
 
 def share_buffers(objects: Iterable[object]) -> None:
     """Give the models among `objects` the main process's buffers, such as batch norm's statistics, which it saves."""
-    buffers = {buffer: None for each in objects if isinstance(each, nn.Module) for buffer in each.buffers()}
-    for buffer in buffers if dist.is_initialized() else ():
+    if not dist.is_initialized():
+        return
+    models = [each for each in objects if isinstance(each, nn.Module)]
+    for buffer in nn.ModuleList(models).buffers():
         dist.broadcast(buffer.detach(), 0)
 
 
 def _to_main(shards: DTensor) -> Tensor:
     """Whole, in the main process's host memory. The others get a placeholder."""
     whole = shards.full_tensor().detach()
-    return whole.to("cpu", copy=True) if dist.get_rank() == 0 else torch.zeros(1)
+    if dist.get_rank() != 0:
+        return torch.zeros(1)
+    return whole.to("cpu", copy=True)
 
 
 def _own_part(whole: Tensor, like: DTensor) -> Tensor:
@@ -150,7 +173,7 @@ def _own_part(whole: Tensor, like: DTensor) -> Tensor:
 
 @contextmanager
 def gathered(models: Iterable[nn.Module], optimizers: Iterable[Any] = ()) -> Iterator[None]:
-    """Meanwhile the main process can save these as if they were not sharded. Waits for all processes, if they are."""
+    """In this block the main process can save these as if they were not sharded. Waits for all processes."""
 
     def gather_state(optimizer: Any, stored: dict[str, Any]) -> None:
         for number, state in stored["state"].items():
@@ -173,7 +196,7 @@ def gathered(models: Iterable[nn.Module], optimizers: Iterable[Any] = ()) -> Ite
 
 @contextmanager
 def splitting(models: Iterable[nn.Module], optimizers: Iterable[Any]) -> Iterator[None]:
-    """Meanwhile these load whole tensors, and each process keeps its own part of those that are sharded."""
+    """In this block these load whole tensors, and each process keeps its own part of those that are sharded."""
 
     def hide_shards(model: nn.Module, stored: dict[str, Any], *_: Any) -> None:
         """safetensors looks for tied weights by their memory, which a DTensor does not show."""
@@ -189,9 +212,13 @@ def splitting(models: Iterable[nn.Module], optimizers: Iterable[Any]) -> Iterato
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         for number, state in stored["state"].items():
             for name, value in state.items():
-                if isinstance(value, Tensor):
-                    is_sharded = isinstance(parameters[number], DTensor) and value.shape == parameters[number].shape
-                    state[name] = _own_part(value, parameters[number]) if is_sharded else value.clone()
+                if not isinstance(value, Tensor):
+                    continue
+                parameter = parameters[number]
+                if isinstance(parameter, DTensor) and value.shape == parameter.shape:
+                    state[name] = _own_part(value, parameter)
+                else:
+                    state[name] = value.clone()  # or it would keep the mapped file open
 
     with ExitStack() as stack:
         if shard_count() > 1:

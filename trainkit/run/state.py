@@ -5,14 +5,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from trainkit.compression.hook import Compression
-from trainkit.data.bad_images import Tally
-from trainkit.launch.options import TrainOptions
+from trainkit.launch.options import RunOptions
+from trainkit.run.bad_images import Tally
 from trainkit.store.record import TrainingRecord
 from trainkit.store.weights import save_model
 
@@ -31,8 +30,8 @@ class Progress:
     micro_batches_matter: bool = False  # whether batch norm or random numbers have acted in one
     gathers: bool = False  # whether the loss or a layer sees the examples of all processes together
     seconds: float = 0.0  # that all its launches have taken, from their first steps on
-    built: dict[str, str] = field(default_factory=dict)  # see schedules.py
-    requires_grad: list[tuple[int, bool]] = field(default_factory=list)  # see thawing.py
+    built: dict[str, str] = field(default_factory=dict)  # a digest of each optimiser setting; see schedules.py
+    requires_grad: list[tuple[int, bool]] = field(default_factory=list)  # the parameters that were frozen or thawed
     added_groups: list[tuple[int, list[int]]] = field(default_factory=list)  # an optimiser's number, and parameters
 
     @property
@@ -77,33 +76,59 @@ class Place:
     draws: int = 0
 
 
+class HookState(Protocol):
+    """The state of a DDP communication hook, such as its rounding errors. Every process has its own."""
+
+    bytes_per_step: int
+
+    def reset(self) -> None: ...
+    def save(self, checkpoint: Path) -> None: ...
+    def load(self, checkpoint: Path, step: int) -> None: ...
+
+
 @dataclass
 class Run:
+    """A run in progress, as `claim_run` returns it."""
+
+    # For the script to read
     accelerator: Accelerator
-    options: TrainOptions
+    options: RunOptions
     folder: Path
     model: nn.Module  # as it was before `prepare`
     total_steps: int
     steps_per_epoch: int
-    save_model: Callable[[Any, Path], None] = save_model  # writes model/ and best/
-    unit: str = "images"  # what a batch is made of
     progress: Progress = field(default_factory=Progress)
-    clock: Clock = field(default_factory=Clock)
-    recorded: dict[str, dict[int, list[Tensor]]] = field(default_factory=dict)  # by step; not yet in progress.totals
-    row: dict[str, Any] = field(default_factory=dict)  # this step's line of metrics.jsonl
-    compression: Compression | None = None
-    stop_signal: int = 0
+
+    # For the script to set, before `resume`
+    state: dict[str, Any] = field(default_factory=dict)  # its own tensors and plain values, which checkpoints keep
     model_to_save: nn.Module | None = None  # what goes into model/ and best/, if not `model`
-    state: dict[str, Any] = field(default_factory=dict)  # a script's own tensors and plain values; checkpoints keep it
-    new_faults: dict[str, str] = field(default_factory=dict)  # bad images that only this process knows of yet
-    faults: dict[str, str] = field(default_factory=dict)  # the bad training images of this launch
-    examples: int = 0  # in the training split
-    restored: int | None = None  # how many objects `resume` found to restore; None until it is called
+    save_model: Callable[[Any, Path], None] = save_model  # writes those folders
+    unit: str = "images"  # what a batch is made of
+
+    # The inputs
     record: TrainingRecord = field(default_factory=TrainingRecord)
     sources: dict[str, str] = field(default_factory=dict)  # the fingerprints of the models that it starts from or uses
+    examples: int = 0  # in the training split
     bad_images: Tally = field(default_factory=Tally)  # of all its launches
-    tracked_until: int = 0  # the last step that an earlier launch sent to the trackers
+    faults: dict[str, str] = field(default_factory=dict)  # the bad training images of this launch
+    new_faults: dict[str, str] = field(default_factory=dict)  # those of which only this process knows yet
+
+    # The loop and the logs
+    clock: Clock = field(default_factory=Clock)
     place: Place | None = None
+    stop_signal: int = 0
+    recorded: dict[str, dict[int, list[Tensor]]] = field(default_factory=dict)  # by step; not yet in progress.totals
+    row: dict[str, Any] = field(default_factory=dict)  # this step's line of metrics.jsonl
+    tracked_until: int = 0  # the last step that an earlier launch sent to the trackers
+
+    # What `resume` found, against which later changes are seen
+    hook_state: HookState | None = None
+    restored: int | None = None  # how many objects a checkpoint holds; None until `resume` is called
     replicated: dict[Any, list[str]] = field(default_factory=dict)  # each DDP wrapper, and the parameters it averages
     first_trainable: dict[Tensor, bool] = field(default_factory=dict)  # each parameter's flag, as the script set it up
     first_groups: list[int] = field(default_factory=list)  # how many parameter groups each optimiser was built with
+
+    @property
+    def micro_batches(self) -> int:
+        """Those of a step, over all processes."""
+        return self.accelerator.num_processes * self.options.grad_accum

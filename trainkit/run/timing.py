@@ -27,8 +27,9 @@ def read_clock(run: Run) -> None:
         clock.timed_steps += taken
         clock.timed_seconds += seconds
         run.progress.seconds_per_step = clock.timed_seconds / clock.timed_steps
-    clock.interval.steps += taken
-    clock.interval.training += seconds if taken else 0
+    if taken:
+        clock.interval.steps += taken
+        clock.interval.training += seconds
     clock.step = run.progress.step
     clock.read_at = now
 
@@ -38,8 +39,8 @@ def steady_speed(run: Run) -> dict[str, float]:
     figures: dict[str, float] = {}
     if run.progress.seconds_per_step:
         figures[f"{run.unit}_per_second"] = run.options.batch_size / run.progress.seconds_per_step
-    if run.compression and run.compression.bytes_per_step:
-        figures["bytes_sent_per_step"] = run.compression.bytes_per_step
+    if run.hook_state and run.hook_state.bytes_per_step:
+        figures["bytes_sent_per_step"] = run.hook_state.bytes_per_step
     return figures
 
 
@@ -48,10 +49,12 @@ def close_interval(run: Run) -> dict[str, float]:
     interval = run.clock.interval
     run.clock.interval = Interval()
     figures = steady_speed(run)
+    wait_share = 0.0
     if interval.steps:
         figures[f"{run.unit}_per_second"] = run.options.batch_size * interval.steps / interval.training
+        wait_share = min(1.0, interval.waiting / interval.training)
     return figures | {
-        "data_wait_share": min(1.0, interval.waiting / interval.training) if interval.steps else 0.0,
+        "data_wait_share": wait_share,
         "eval_seconds": interval.evaluating,
         "save_seconds": interval.saving,
         "elapsed_seconds": time.perf_counter() - run.clock.began,
@@ -60,9 +63,11 @@ def close_interval(run: Run) -> dict[str, float]:
 
 def profiled_steps(run: Run) -> range:
     """Those after the warm-up, or the last ones of a launch that is too short for that."""
+    if not run.options.profile:
+        return range(0)
     first = run.clock.first_step
     length = min(run.total_steps - first, run.options.stop_after or run.total_steps, WARM_UP_STEPS + PROFILED_STEPS)
-    return range(first + 1, first + length + 1)[-PROFILED_STEPS:] if run.options.profile else range(0)
+    return range(first + 1, first + length + 1)[-PROFILED_STEPS:]
 
 
 def start_profiler(run: Run) -> None:

@@ -32,19 +32,44 @@ def start_trackers(run: Run, first_step: int) -> None:
     options = run.options
     path = run.folder / STORED
     resumed = first_step > 1 and path.exists()
-    fresh: dict[str, Any] = {
-        "project": options.project,
-        "name": options.run_name,
-        "id": uuid.uuid4().hex,
-        "own_ids": {},
-    }
-    known: dict[str, Any] = read_json(path) if resumed else fresh
-    run.tracked_until = known["until"] = max(run.tracked_until, known.get("until", 0)) if resumed else 0
+    if resumed:
+        known = read_json(path)
+        run.tracked_until = max(run.tracked_until, known.get("until", 0))
+    else:
+        known = {"project": options.project, "name": options.run_name, "id": uuid.uuid4().hex, "own_ids": {}}
+        run.tracked_until = 0
+    known["until"] = run.tracked_until
     if options.project not in (None, known["project"]) or options.run_name not in (None, known["name"]):
         say("note: a resumed run keeps the --project and --run-name that it began with")
 
-    folder = run.folder.resolve().name
-    name = known["name"] or (folder if known["project"] else None)
+    # The folder names the project, or within a project that was given, the run.
+    folder_name = run.folder.resolve().name
+    project = known["project"] or folder_name
+    name = known["name"]
+    if known["project"] and not name:
+        name = folder_name
+
+    accelerator.project_configuration.logging_dir = str(run.folder / "logs")
+    wanted = [kind for kind in options.report_to if kind != "none"]
+    accelerator.log_with = filter_trackers(wanted, accelerator.logging_dir)
+    accelerator.init_trackers(project, init_kwargs=_init_kwargs(known, name, first_step, resumed))
+    for tracker in accelerator.trackers:
+        if tracker.name in OWN_IDS:
+            _, read_id = OWN_IDS[tracker.name]
+            known["own_ids"][tracker.name] = read_id(tracker.tracker)
+        if name and tracker.name == "comet_ml":
+            tracker.tracker.set_name(name)
+        if name and tracker.name == "aim":
+            tracker.tracker.name = name
+        # TensorBoard would show the options as one more, empty run, and the others refuse to have one changed.
+        if tracker.name != "tensorboard" and not resumed:
+            tracker.store_init_configuration({key: str(value) for key, value in asdict(options).items()})
+    if set(wanted) - {"tensorboard"} or options.project:
+        write_json(path, known)
+
+
+def _init_kwargs(known: dict[str, Any], name: str | None, first_step: int, resumed: bool) -> dict[str, dict[str, Any]]:
+    """For each tracker, the arguments that name a run and continue it."""
     settings: dict[str, dict[str, Any]] = {
         "tensorboard": {"purge_step": first_step},
         "wandb": {"name": name, "id": known["id"], "resume": "allow"},
@@ -57,21 +82,6 @@ def start_trackers(run: Run, first_step: int) -> None:
         "aim": {},
     }
     for kind, own_id in known["own_ids"].items():
-        settings[kind][OWN_IDS[kind][0]] = own_id
-
-    accelerator.project_configuration.logging_dir = str(run.folder / "logs")
-    wanted = [kind for kind in options.report_to if kind != "none"]
-    accelerator.log_with = filter_trackers(wanted, accelerator.logging_dir)
-    accelerator.init_trackers(known["project"] or folder, init_kwargs=settings)
-    for tracker in accelerator.trackers:
-        if tracker.name in OWN_IDS:
-            known["own_ids"][tracker.name] = OWN_IDS[tracker.name][1](tracker.tracker)
-        if name and tracker.name == "comet_ml":
-            tracker.tracker.set_name(name)
-        if name and tracker.name == "aim":
-            tracker.tracker.name = name
-        # TensorBoard would show the options as one more, empty run, and the others refuse to have one changed.
-        if tracker.name != "tensorboard" and not resumed:
-            tracker.store_init_configuration({key: str(value) for key, value in asdict(options).items()})
-    if set(wanted) - {"tensorboard"} or options.project:
-        write_json(path, known)
+        argument, _ = OWN_IDS[kind]
+        settings[kind][argument] = own_id
+    return settings

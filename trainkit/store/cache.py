@@ -53,8 +53,11 @@ def load_cached(path: Path, shape: tuple[int, ...] | None = None) -> Cached | No
     """None if it is absent or damaged."""
     with suppress(Exception):  # a damaged header can fail anywhere in NumPy's reader
         array = np.load(path, mmap_mode="r")
-        notes = json.loads(path.with_suffix(".json").read_bytes()) if path.with_suffix(".json").exists() else {}
-        if shape in (None, array.shape) and (not notes or notes["checksum"] == spot_checksum(path)):
+        notes = {}
+        if path.with_suffix(".json").exists():
+            notes = json.loads(path.with_suffix(".json").read_bytes())
+        is_whole = not notes or notes["checksum"] == spot_checksum(path)
+        if is_whole and shape in (None, array.shape):
             return Cached(array, notes)
     return None
 

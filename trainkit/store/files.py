@@ -24,7 +24,11 @@ def cache_dir() -> Path:
 
 
 def digest(*parts: Any) -> str:
-    """A short name for JSON-like values."""
+    """Return a hash of 16 hexadecimal digits.
+
+    Args:
+        parts: values that JSON can hold. Any other counts as its text.
+    """
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
@@ -49,7 +53,7 @@ def publish(draft: Path, target: Path) -> None:
     """Give a finished file or folder its final name, in one step and only once its contents are on the disk."""
     umask = os.umask(0o077)  # it can be read only by setting it
     os.umask(umask)
-    for path in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
+    for path in [*draft.rglob("*"), draft]:
         if path.suffix == ".safetensors":  # that library writes files which only their owner can read
             with suppress(OSError):
                 path.chmod(0o666 & ~umask)
@@ -61,9 +65,11 @@ def publish(draft: Path, target: Path) -> None:
 
 @contextmanager
 def replacing(target: Path, keep: bool = False) -> Iterator[Path]:
-    """Yields a draft path beside `target`; the file written there replaces it whole or not at all.
+    """Yield a path to write to, inside a `with` block. That file then replaces the target, whole or not at all.
 
-    With `keep`, a target that differs from the new file is set aside first.
+    Args:
+        target: the file's final path.
+        keep: move a target that differs from the new file to earlier/N/ first.
     """
     draft = target.with_name(f".draft-{os.getpid()}-{target.name}")
     with blame(f"cannot write {target}", OSError):
@@ -89,7 +95,7 @@ def set_aside(*paths: Path) -> Path:
 
 
 def remove_drafts(folder: Path) -> None:
-    """Those that a killed job left. One whose process is alive may be another job's."""
+    """Remove the drafts that a killed job left. One whose process is alive may be another job's."""
     for draft in folder.glob(".draft-*"):
         with suppress(OSError, ValueError):
             if not psutil.pid_exists(int(draft.name.split("-")[1])):
@@ -97,6 +103,13 @@ def remove_drafts(folder: Path) -> None:
 
 
 def write_json(path: Path, value: Any, keep: bool = False) -> None:
+    """Write a JSON file, whole or not at all.
+
+    Args:
+        path: the file.
+        value: what it will hold.
+        keep: move an existing file with other contents to earlier/N/ first.
+    """
     with replacing(path, keep) as draft:
         draft.write_text(json.dumps(value, indent=2) + "\n")
 
@@ -122,8 +135,22 @@ def with_tuples(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def folder_name(text: str) -> str:
-    """`text` as one visible folder's name. Slashes and the like are percent-encoded, so different texts stay apart."""
+    """Return a name for one visible folder. Slashes and the like are percent-encoded, so different texts stay apart.
+
+    Args:
+        text: any text, such as a class's name.
+    """
     return re.sub(r"[/\\%\x00-\x1f]|^\.", lambda found: f"%{ord(found[0]):02X}", text)
+
+
+def as_word(path: str) -> str:
+    """Return a path's last part as one short word, for the name of a folder.
+
+    Args:
+        path: a file, a folder, or a dataset's name.
+    """
+    name = Path(os.path.realpath(os.path.expanduser(path))).name
+    return re.sub(r"[^\w.]+", "-", name)[:40]
 
 
 def as_cell(text: str) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
-from torchvision.utils import make_grid
 
 from trainkit.errors import blame, rank
 from trainkit.store.files import replacing
@@ -60,6 +59,7 @@ def plot_curves(rows: Iterable[dict[str, Any]], path: Path) -> None:
     names = [name for name in curves if not name.endswith("_seconds")]
     panels: dict[str, list[str]] = {}
     for name in names:
+        # The evaluation of `loss` is `val_loss`, that of VAR's `L_mean` is `vL_mean`, and of `acc/train`, `acc/test`.
         twins = (name.removeprefix("val_"), name.removeprefix("v"), name.replace("/test", "/train"))
         title = next((twin for twin in twins if twin != name and twin in names), name)
         if "/" not in title or title.endswith("/train"):
@@ -80,7 +80,14 @@ def plot_curves(rows: Iterable[dict[str, Any]], path: Path) -> None:
 
 
 def plot_lines(lines: Mapping[str, Sequence[float]], xlabel: str, ylabel: str, path: Path) -> None:
-    """Each sequence against its positions 0, 1, 2... Only the main process draws."""
+    """Plot sequences against their positions 0, 1, 2 and so on. Only the main process draws.
+
+    Args:
+        lines: each sequence, by its name in the legend.
+        xlabel: the title of the horizontal axis.
+        ylabel: that of the vertical axis.
+        path: the PNG to write.
+    """
     if rank() != 0:
         return
     figure = new_figure(5.5, 3.5)
@@ -110,7 +117,14 @@ def plot_contact_sheet(
 
 
 def plot_captioned(images: Tensor, captions: Sequence[Sequence[str]], path: Path, columns: int = 8) -> None:
-    """(images, 3, height, width) uint8, each under its lines of text. Only the main process draws."""
+    """Draw a grid of images, each under its caption. Only the main process draws.
+
+    Args:
+        images: (images, 3, height, width) uint8.
+        captions: the lines of text of each image.
+        path: the PNG to write.
+        columns: images in a row.
+    """
     if rank() != 0:
         return
     from matplotlib import get_data_path
@@ -118,13 +132,15 @@ def plot_captioned(images: Tensor, captions: Sequence[Sequence[str]], path: Path
     font = ImageFont.truetype(f"{get_data_path()}/fonts/ttf/DejaVuSans.ttf", 10)
     zoom = math.ceil(96 / images.shape[3])  # so that there is room for a name
     height, width = zoom * images.shape[2], zoom * images.shape[3]
-    strip = 2 + LINE_HEIGHT * max(map(len, captions))
+    strip = 2 + LINE_HEIGHT * max(map(len, captions))  # the captions' height
     columns = min(columns, len(images))
-    sheet = Image.new("RGB", (columns * (width + 2), math.ceil(len(images) / columns) * (strip + height + 2)), "white")
+    rows = math.ceil(len(images) / columns)
+    sheet = Image.new("RGB", (columns * (width + 2), rows * (strip + height + 2)), "white")
     for place, (image, lines) in enumerate(zip(images.cpu(), captions, strict=True)):
         cell = Image.new("RGB", (width, strip + height), "white")
         for number, line in enumerate(lines):
-            ImageDraw.Draw(cell).text((0, 1 + LINE_HEIGHT * number), " ".join(short_label(line).split()), "black", font)
+            text = " ".join(short_label(line).split())
+            ImageDraw.Draw(cell).text((0, 1 + LINE_HEIGHT * number), text, "black", font)
         picture = Image.fromarray(image.permute(1, 2, 0).numpy())
         cell.paste(picture.resize((width, height), Image.Resampling.NEAREST), (0, strip))
         row, column = divmod(place, columns)
@@ -134,9 +150,17 @@ def plot_captioned(images: Tensor, captions: Sequence[Sequence[str]], path: Path
 
 
 def save_grid(images: Tensor, path: Path, columns: int = 8) -> None:
-    """(images, 3, height, width) uint8 as one PNG, with tiny images enlarged. Only the main process draws."""
+    """Write a grid of images, with tiny ones enlarged. Only the main process draws.
+
+    Args:
+        images: (images, 3, height, width) uint8.
+        path: the PNG to write.
+        columns: images in a row.
+    """
     if rank() != 0:
         return
+    from torchvision.utils import make_grid  # slow to import
+
     grid = Image.fromarray(make_grid(images.cpu(), nrow=columns, padding=1, pad_value=255).permute(1, 2, 0).numpy())
     zoom = max(1, 64 // images.shape[-1])
     with replacing(path) as draft:
@@ -144,7 +168,12 @@ def save_grid(images: Tensor, path: Path, columns: int = 8) -> None:
 
 
 def save_image(image: Tensor, path: Path) -> None:
-    """(3, height, width) uint8 as a PNG. Only the main process writes."""
+    """Write one image. Only the main process writes.
+
+    Args:
+        image: (3, height, width) uint8.
+        path: the PNG to write.
+    """
     if rank() == 0:
         with blame(f"cannot write {path}", OSError):
             path.parent.mkdir(parents=True, exist_ok=True)

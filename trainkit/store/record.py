@@ -9,6 +9,7 @@ from trainkit.store.files import FORMAT_VERSION, digest, read_json, write_json
 
 TRAINING = "training"  # the folder inside a model's that holds the record
 RECORD = f"{TRAINING}/record.json"
+INDEX = "roster.safetensors"  # the list of a run's images, which stays in the run folder
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,11 @@ PROVENANCE = ("_name_or_path", "transformers_version", "hub_origin", "trained_on
 
 
 def config_of(model: nn.Module) -> dict[str, Any]:
+    """Empty unless the model's `config` is a dataclass."""
     config: Any = getattr(model, "config", None)
-    return asdict(config) if is_dataclass(config) and not isinstance(config, type) else {}
+    if is_dataclass(config) and not isinstance(config, type):
+        return asdict(config)
+    return {}
 
 
 def unsharded(tensor: Tensor) -> Tensor:
@@ -38,14 +41,16 @@ def unsharded(tensor: Tensor) -> Tensor:
 
 
 def class_name(model: nn.Module) -> str:
-    """Sharding gives a model a subclass of its own."""
+    """That of the model's own class, and not of the subclass that sharding gives it."""
     return next(kind.__name__ for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
 
 
 def model_fingerprint(*models: nn.Module, without: tuple[str, ...] = ()) -> str:
-    """Of every parameter, buffer and config, wherever they were loaded from. It reads all the weights.
+    """Return a hash of every parameter, buffer and config, which does not depend on where they were loaded from.
 
-    Tensors whose names begin with one of `without`, and config keys that do, are left out.
+    Args:
+        models: one model, or several that belong together.
+        without: leave out the tensors and config keys whose names begin with one of these.
     """
     hashed = hashlib.sha256()
     for model in models:
@@ -62,7 +67,12 @@ def model_fingerprint(*models: nn.Module, without: tuple[str, ...] = ()) -> str:
 
 
 def save_model(model: nn.Module, folder: Path) -> None:
-    """Save any module, with its `config` if that is a dataclass."""
+    """Write a model folder.
+
+    Args:
+        model: any module. If its `config` is a dataclass, that is saved too, and `load_model` can rebuild it.
+        folder: where `model.safetensors` and `config.json` go.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     # Copies, because safetensors takes neither channels-last nor shared tensors.
     weights = {name: value.detach().cpu().contiguous().clone() for name, value in model.state_dict().items()}
@@ -78,15 +88,20 @@ def model_folder(path: str | Path) -> Path:
         if (folder / "config.json").is_file():
             return folder
     if (path / "run.json").is_file():
-        best = f", or give {path / 'best'}" if (path / "best").exists() else ""
-        raise UserError(f"the run {path} has not finished: finish it{best}")
+        message = f"the run {path} has not finished: finish it"
+        if (path / "best").exists():
+            message += f", or give {path / 'best'}"
+        raise UserError(message)
     raise UserError(f"{path} holds no model: give a run folder, or its model or best folder")
 
 
 def load_model(path: str | Path, kind: type[Model], *others: type[Model]) -> Model:
-    """Rebuild a saved model on the CPU, in eval mode, as whichever of the given classes it is.
+    """Rebuild a saved model on the CPU, in eval mode.
 
-    Each of them takes one dataclass, `config`.
+    Args:
+        path: a run, or a model folder.
+        kind: the model's class, whose constructor takes one dataclass called `config`.
+        others: further classes that it may be.
     """
     folder = model_folder(path)
     settings = read_json(folder / "config.json")
@@ -108,27 +123,46 @@ def load_model(path: str | Path, kind: type[Model], *others: type[Model]) -> Mod
 
 
 def load_weights(model: nn.Module, path: str | Path) -> None:
-    """Fill a model that you have built from a run or a model folder. It needs no `config`."""
+    """Load saved weights into a model that you have built, which needs no `config`.
+
+    Args:
+        model: it must have the same tensors as the saved one.
+        path: a run, or a model folder.
+    """
     folder = model_folder(path)
     with blame(f"cannot load {folder} into this {type(model).__name__}", RuntimeError, OSError, SafetensorError):
         model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
 
 
 def copy_weights(source: nn.Module, model: nn.Module, fresh: tuple[str, ...] = ()) -> None:
-    """Start `model` from `source`, except for the tensors whose names begin with one of `fresh`."""
-    theirs, ours = source.state_dict(), model.state_dict()
+    """Start one model from the weights of another.
+
+    Args:
+        source: the trained model.
+        model: the model to fill.
+        fresh: tensors whose names begin with one of these keep their values, as a head for other classes does.
+    """
+    theirs = {name: value for name, value in source.state_dict().items() if not name.startswith(fresh)}
+    ours = {name: value for name, value in model.state_dict().items() if not name.startswith(fresh)}
     for name in sorted(theirs.keys() | ours.keys()):
-        shapes = [tuple(state[name].shape) if name in state else "absent" for state in (theirs, ours)]
-        if shapes[0] != shapes[1] and not name.startswith(fresh):
-            raise UserError(f"--init-from: {name} is {shapes[0]} there and {shapes[1]} here: use that model's options")
-    model.load_state_dict({name: ours[name] if name.startswith(fresh) else theirs[name] for name in ours})
+        there = _shape_in(theirs, name)
+        here = _shape_in(ours, name)
+        if there != here:
+            raise UserError(f"--init-from: {name} is {there} there and {here} here: use that model's options")
+    model.load_state_dict(model.state_dict() | theirs)
     if fresh:
         say(f"note: --init-from has other classes, so {', '.join(name.rstrip('.') for name in fresh)} starts afresh")
 
 
+def _shape_in(state: dict[str, Tensor], name: str) -> tuple[int, ...] | str:
+    return tuple(state[name].shape) if name in state else "absent"
+
+
 def is_hub_name(name: str, parts: int) -> bool:
     """Whether `name` has the form owner/repository (2 parts) or owner/repository/file (3), and is no local path."""
-    return bool(re.fullmatch("/".join([r"\w[\w.-]*"] * parts), name)) and not Path(name.split("/")[0]).exists()
+    pattern = "/".join([r"\w[\w.-]*"] * parts)
+    owner = name.partition("/")[0]
+    return bool(re.fullmatch(pattern, name)) and not Path(owner).exists()
 
 
 def hub_file(repository: str, *names: str) -> Path:

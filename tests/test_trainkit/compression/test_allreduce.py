@@ -65,7 +65,7 @@ def test_powersgd_delivers_a_mean_of_its_own_rank_whole_even_after_zeros(ranks):
 
 
 SEES_A_GPU = """
-import trainkit.run.compression as compression
+import trainkit.compression.options as compression
 from unittest.mock import patch
 hook = compression.low_rank_allreduce
 compression.low_rank_allreduce = patch("torch.cuda.is_available", lambda: True)(hook)
@@ -100,7 +100,7 @@ def test_on_fewer_ranks_the_residuals_keep_their_sum(tmp_path, monkeypatch):
     states = [allreduce.Compression({torch.zeros(1): "w"}, 2) for _ in range(3)]
     for rank, state in enumerate(states):
         monkeypatch.setattr(allreduce.dist, "get_rank", lambda rank=rank: rank)
-        allreduce.load_residuals(state, tmp_path)
+        state.load(tmp_path, step=0)
     assert sum(state.residuals["w"] for state in states) == 2**11 - 1
 
 

@@ -11,8 +11,8 @@ from layouts import labelled, read
 from PIL import Image
 
 from trainkit import DataOptions, UserError, load_splits
-from trainkit.data.batches import global_batch
 from trainkit.data.images import Encoded, Framing, can_read_heic, open_image, read_square
+from trainkit.run.batches import global_batch
 from trainkit.tasks.classification import channel_statistics
 
 COLOUR = (200, 100, 50)

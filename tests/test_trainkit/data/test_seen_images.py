@@ -14,8 +14,10 @@ from PIL import Image
 import trainkit as tk
 from trainkit.data.columns import Reading
 from trainkit.data.copies import among, look_at
-from trainkit.run import training_record
-from trainkit.store.record import RECORD
+from trainkit.data.index import index_bytes, read_index
+from trainkit.data.requests import with_model
+from trainkit.run import records
+from trainkit.store.record import INDEX, RECORD
 
 CIFAR = ["train_cifar.py", "--smoke", "--max-steps", 2, "--batch-size", 16]
 
@@ -74,13 +76,13 @@ def scored(model, data, folder, *flags):
 
 def unseen(accelerator, model, data, **settings):
     """The numbers of the images on which `model` would be scored."""
-    request = training_record.knowing(tk.DataRequest(str(data), **settings), model)
+    request = with_model(tk.DataRequest(str(data), **settings), model)
     images = tk.unseen_images(tk.load_data(accelerator, request, 8, training=False))
     return {int(Path(images.items[row]).stem) for row in images.rows}
 
 
 def tuning_data(accelerator, model, data, **settings):
-    return tk.load_data(accelerator, training_record.knowing(tk.DataRequest(str(data), **settings), model), 8)
+    return tk.load_data(accelerator, with_model(tk.DataRequest(str(data), **settings), model), 8)
 
 
 def test_images_that_were_saved_again_are_not_scored(parent, tmp_path):
@@ -90,7 +92,7 @@ def test_images_that_were_saved_again_are_not_scored(parent, tmp_path):
 def test_a_run_knows_what_its_parent_saw(accelerator, parent, tmp_path):
     data = write(tmp_path / "data", range(50, 150), "png")
     launch(*CIFAR, "--init-from", parent.run, "--data", data, "--output-dir", run := tmp_path / "run")
-    its_held = held_out(tk.data.index.read_index(run))
+    its_held = held_out(read_index(run))
     assert its_held and its_held <= parent.held | set(range(100, 150))
     expected = (parent.held - set(range(50, 150))) | its_held
     assert unseen(accelerator, run, write(tmp_path / "all", range(150))) == expected
@@ -149,7 +151,7 @@ def test_a_copied_model_needs_the_groups_of_its_run(accelerator, tmp_path):
     copy = shutil.copytree(tmp_path / "run" / "model", tmp_path / "copy")
     with pytest.raises(tk.UserError, match="--group-column"):
         unseen(accelerator, copy, data)
-    expected = held_out(tk.data.index.read_index(tmp_path / "run"))
+    expected = held_out(read_index(tmp_path / "run"))
     assert unseen(accelerator, copy, data, reading=Reading(group_column="site")) == expected
 
 
@@ -158,7 +160,7 @@ def published_before(stored, tmp_path):
     """A model of 0.3.0 away from its run, its data, and the images that it held out."""
     home = stored("cf1ab9e", "cifar")
     (run,) = (home / "runs").iterdir()
-    return home / "finished", home / "photos", held_out(tk.data.index.read_index(run))
+    return home / "finished", home / "photos", held_out(read_index(run))
 
 
 def test_the_index_in_an_earlier_model_is_still_used(accelerator, published_before):
@@ -176,9 +178,9 @@ def test_an_earlier_model_without_its_index_scores_what_it_held_out(accelerator,
 def test_an_earlier_record_comes_from_the_hub_too(published_before, monkeypatch):
     model, _, held = published_before
     asked = []
-    monkeypatch.setattr(training_record, "hub_file", lambda _, name: model / name)
-    monkeypatch.setattr(training_record, "hf_hub_download", lambda _, name: asked.append(name))
-    request = training_record.knowing(tk.DataRequest("digits"), "owner/model")
+    monkeypatch.setattr(records, "hub_file", lambda _, name: model / name)
+    monkeypatch.setattr(records, "hf_hub_download", lambda _, name: asked.append(name))
+    request = with_model(tk.DataRequest("digits"), "owner/model")
     assert len(request.index.seen) == 100 - len(held)
     assert {f"training/{file.name}" for file in (model / "training").iterdir()} == set(asked)
 
@@ -207,6 +209,6 @@ def test_a_run_whose_evaluation_images_have_all_leaked_resumes_on_two_processes(
     write(tmp_path / "data" / "train", range(32))
     write(tmp_path / "data" / "test", range(32, 40))
     launch(*CIFAR, "--data", tmp_path / "data", "--stop-after", 1, "--output-dir", run := tmp_path / "run")
-    tk.data.index.save_index(replace(tk.data.index.read_index(run), groups=np.zeros(40, np.int64)), run)
+    (run / INDEX).write_bytes(index_bytes(replace(read_index(run), groups=np.zeros(40, np.int64))))
     launch("train_cifar.py", "--output-dir", run, processes=2)
     assert results(run)["examples"] == 8

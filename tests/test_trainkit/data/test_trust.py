@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 
 import trainkit as tk
 from trainkit.data.__main__ import main as show
-from trainkit.run.accuracy import interval
+from trainkit.data.accuracy import interval
 
 FOLDER_WRITERS = [*layouts.WRITERS[:6], layouts.lists_of_paths]
 

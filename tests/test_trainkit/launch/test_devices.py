@@ -17,7 +17,7 @@ from models.quantiser import SCALES, Quantiser, VQVAEConfig
 from models.var import VAR, VARConfig
 from trainkit.compression import hook
 from trainkit.launch import devices
-from trainkit.run.checkpoints import _lay_out_as_parameters
+from trainkit.run.restore import _lay_out_as_parameters
 
 OUT_OF_MEMORY = "raise torch.OutOfMemoryError('CUDA out of memory. Tried to allocate 2.00 GiB')"
 

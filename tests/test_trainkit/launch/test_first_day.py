@@ -25,8 +25,8 @@ from launching import (
 import trainkit as tk
 from trainkit.check.probe import read_notes
 from trainkit.check.promises import Trial
-from trainkit.data.batches import usable_workers
 from trainkit.launch.environment import adopt_ranks
+from trainkit.run.batches import usable_workers
 
 SHORT = ["--smoke", "--max-steps", 4]
 # NVML sees a GPU, and CUDA cannot start.

@@ -166,7 +166,7 @@ def test_no_import_makes_a_tensor_before_huge_pages_are_asked_for(monkeypatch):
     program = f"""
 import pathlib, runpy, torch, trainkit as tk
 for script in pathlib.Path({str(SCRIPT.parent)!r}).glob("*.py"):
-    runpy.run_path(script)
+    runpy.run_path(str(script))
 tk.accelerator_settings(tk.LaunchOptions())
 print("offset", torch.empty(2**24).data_ptr() % 4096)
 """

@@ -22,7 +22,7 @@ def project(folder, smoothing):
         "lib/__init__.py": "",
         "lib/loss.py": "import torch\ndef loss_of(logits, labels):\n    from .settings import SMOOTHING\n"
         "    return torch.nn.functional.cross_entropy(logits, labels, label_smoothing=SMOOTHING)\n",
-        "lib/settings.py": f"SMOOTHING = {smoothing}\nWANDB_API_KEY = '{SECRET}'\nsort_key = 'accuracy_top5'\n",
+        "lib/settings.py": f"SMOOTHING = {smoothing}\nCLASSES = ['secret', 'internal']\n",
         "plugin.py": "",
         "unused.py": "",
         ".env": f"KEY={SECRET}",
@@ -59,7 +59,7 @@ def test_a_run_repeats_from_its_folder_and_a_changed_helper_gets_its_own_row(tmp
     copy = first / stored["script_copy"]
     kept = contents(copy.parent)
     assert set(map(str, kept)) == {"mine.py", "plugin.py", "lib/__init__.py", "lib/loss.py", "lib/settings.py"}
-    assert kept[Path("lib/settings.py")] == b"SMOOTHING = 0.0\nWANDB_API_KEY = 'REDACTED'\nsort_key = 'accuracy_top5'\n"
+    assert kept[Path("lib/settings.py")] == b"SMOOTHING = 0.0\nCLASSES = ['secret', 'internal']\n"
     assert stored["command"].endswith(
         f"{script} --smoke --max-steps 6 --log-every 1 --lr 0.01 --grad-accum 2 --output-dir {first}"
     )
@@ -155,7 +155,7 @@ def test_a_free_option_that_changes_is_in_the_history(tmp_path):
 CLOCK = """
 import time, trainkit
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from trainkit.data.batches import Shares
+from trainkit.run.batches import Shares
 now = [0.0]
 time.perf_counter = lambda: now[0]
 def taking(seconds, function=lambda *_: None):

@@ -197,11 +197,13 @@ def test_a_run_needs_its_first_inputs_no_longer(script, tokenizer, tmp_path):
     assert_same_weights(tmp_path / "whole", run)
 
 
-def test_copied_data_finds_its_run_and_its_tokens(data, tokenizer, tmp_path):
+def test_moved_data_finds_its_run_and_its_tokens(data, tokenizer, tmp_path):
     words = [*VAR, "--vae", tokenizer, "--token-cache", "tokens", "--data"]
-    launch(*words, data, "--stop-after", 2, cwd=tmp_path)
+    first = shutil.copytree(data, tmp_path / "first")
+    launch(*words, first, "--stop-after", 2, cwd=tmp_path)
     times = {path: path.stat().st_mtime_ns for path in tmp_path.glob("tokens/**/*.npy")}
     scratch = shutil.copytree(data, tmp_path / "node" / "copy", copy_function=shutil.copyfile)
+    shutil.rmtree(first)
     assert "resuming from step 2" in launch(*words, scratch, cwd=tmp_path, processes=2)
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("tokens/**/*.npy")} == times != {}
 
@@ -272,7 +274,9 @@ def test_odd_machines_and_folders_do_not_stop_a_run(data, tmp_path):
 
 
 def test_a_launcher_that_starts_fewer_processes_than_asked_is_noticed(monkeypatch, capsys):
-    monkeypatch.setattr("trainkit.launch.job.LAUNCHER", Launcher(1, ["accelerate", "launch", "--num_processes", "2"]))
+    monkeypatch.setattr(
+        "trainkit.launch.accelerator.LAUNCHER", Launcher(1, ["accelerate", "launch", "--num_processes", "2"])
+    )
     tk.accelerator_settings(tk.LaunchOptions())
     assert "--multi_gpu" in capsys.readouterr().out
 

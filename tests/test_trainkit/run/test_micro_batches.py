@@ -11,7 +11,8 @@ from launching import ROOT, assert_same_weights, launch, metrics, results, weigh
 from torch.utils.data import ChainDataset, Dataset
 
 import trainkit as tk
-from trainkit.data.batches import Shares
+from trainkit.run.batches import Shares
+from trainkit.run.datasets import as_examples
 from trainkit.run.micro_batches import MicroBatches
 from trainkit.run.state import Place
 
@@ -78,7 +79,7 @@ class Draws(Dataset):
 
 def test_each_example_has_its_own_draws_from_every_generator_in_each_epoch():
     def items(step, processes):
-        examples = tk.data.sets.as_examples(Draws(), collate_fn=list)
+        examples = as_examples(Draws(), collate_fn=list)
         shares = [Shares(examples, tk.TrainOptions(batch_size=12), rank, processes)[step] for rank in range(processes)]
         return [item for share in shares for item in share.micro_batches[0]]
 

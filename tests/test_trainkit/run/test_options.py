@@ -1,13 +1,13 @@
-"""The one merge of a job's options, resuming by a folder alone, and --help."""
+"""Settling a job's options, resuming by a folder alone, and --help."""
 
 import re
 import runpy
 import shlex
 import shutil
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 
 import pytest
-from launching import ROOT, assert_same_weights, edited, launch, refusal, results
+from launching import ROOT, assert_same_weights, edited, launch, results
 
 import trainkit as tk
 
@@ -23,19 +23,44 @@ def options_of(monkeypatch, script, *words):
     return script_of(script)["read_options"](None)
 
 
-@pytest.mark.parametrize("first", [True, False])
-def test_a_later_layer_wins_in_whatever_order_it_is_merged(first):
-    layers = [{layer: {"seed": int(layer)}} for layer in tk.Layer]
-    for count in range(1, len(layers) + 1):
-        options = tk.TrainOptions()
-        for layer in layers[:count] if first else reversed(layers[:count]):
-            options = tk.merge_options(options, layer)
-        assert options.seed == count - 1
+@dataclass
+class WithRecipes(tk.RunOptions):
+    recipe: str = tk.option("plain", "")
+
+
+def test_each_layer_wins_over_those_before_it(tmp_path):
+    (tmp_path / "file.yaml").write_text("seed: 3\n")
+    recipes = {"plain": {}, "other": {"seed": 1}}
+    argv = []
+    seeds = [tk.parse_options(WithRecipes, {}, argv=argv, recipes=recipes).seed]
+    for more in (["--recipe", "other"], ["--smoke"], ["--config", tmp_path / "file.yaml"], ["--seed", 4]):
+        argv = [*more, *argv]
+        seeds.append(tk.parse_options(WithRecipes, {"seed": 2}, argv=argv, recipes=recipes).seed)
+    assert seeds == [42, 1, 2, 3, 4]
 
 
 def test_epochs_replace_the_steps_of_an_earlier_layer_only():
-    assert tk.parse_options(tk.TrainOptions, {}, {"max_steps": 9}, ["--epochs", "2"]).max_steps is None
+    assert tk.parse_options(tk.TrainOptions, {"max_steps": 9}, argv=["--smoke", "--epochs", "2"]).max_steps is None
     assert tk.parse_options(tk.TrainOptions, {"epochs": 2}, argv=["--smoke", "--max-steps", "9"]).max_steps == 9
+    assert (
+        tk.with_preset(tk.parse_options(tk.TrainOptions, {}, argv=["--epochs", 2]), {"max_steps": 9}).max_steps is None
+    )
+
+
+def test_a_dependent_default_acts_on_a_new_run_alone(monkeypatch, stopped):
+    monkeypatch.setattr("sys.argv", ["pretrain_imagegpt.py"])
+    kind = script_of("pretrain_imagegpt.py")["Options"]
+    preset = dict(n_layers=7, n_clusters=9)
+    new = tk.with_preset(tk.parse_options(kind, {}, argv=["--n-clusters", 4]), preset)
+    resumed = tk.with_preset(tk.parse_options(kind, {}, argv=["--output-dir", stopped]), preset)
+    assert [(each.n_layers, each.n_clusters) for each in (new, resumed)] == [(7, 4), (4, 4)]
+    assert [tk.was_typed(resumed, "n_clusters", this_launch=now) for now in (False, True)] == [True, False]
+
+
+@pytest.mark.parametrize("script", ["finetune_classifier.py", "pretrain_imagegpt.py", "train_vqvae.py", "train_var.py"])
+def test_a_script_declares_the_defaults_that_it_has(monkeypatch, script):
+    used = asdict(options_of(monkeypatch, script)) | {"output_dir": None}
+    assert used == asdict(script_of(script)["Options"]())
 
 
 @pytest.mark.parametrize("name", ["xs", "s", "m", "l"])
@@ -84,11 +109,11 @@ def test_a_run_in_its_default_folder_keeps_its_length(tmp_path, script):
     assert f"resuming from step 1 of {total}\n" in launch(*words, cwd=tmp_path)
 
 
-def test_a_script_that_does_not_look_for_its_run_is_not_given_another_length(tmp_path):
+def test_a_script_that_does_not_look_for_its_run_gets_its_length_too(tmp_path):
     change = ("options = tk.set_up_training(accelerator, options)", "tk.start_job(accelerator, options)")
     words = [edited("template.py", tmp_path / "mine.py", change), "--data", "digits", "--image-size", 8]
-    launch(*words, "--epochs", 8, "--stop-after", 1, cwd=tmp_path)
-    assert "--epochs was 8.0, is now 10.0" in refusal(*words, cwd=tmp_path)
+    launch(*words, "--epochs", 1, "--stop-after", 1, cwd=tmp_path)
+    assert "resuming from step 1 of 6\n" in launch(*words, cwd=tmp_path)
 
 
 def test_an_option_that_a_script_adjusts_is_adjusted_once(tmp_path):
@@ -99,10 +124,10 @@ def test_an_option_that_a_script_adjusts_is_adjusted_once(tmp_path):
     assert (results(tmp_path / "run", "run.json")["options"]["lr"], results(tmp_path / "run")["steps"]) == (0.006, 10)
 
 
-def test_the_command_that_a_stop_prints_resumes(tmp_path):
+def test_the_command_that_a_stop_prints_resumes_from_any_directory(tmp_path):
     output = launch("template.py", "--smoke", "--max-steps", 4, "--stop-after", 2, cwd=tmp_path)
     _, *words = shlex.split(output.partition("To resume, run:")[2])
-    assert "resuming from step 2 of 4" in launch(*words, cwd=tmp_path)
+    assert "resuming from step 2 of 4" in launch(*words)
     assert [results(run)["steps"] for run in tmp_path.glob("runs/*")] == [4]
 
 
@@ -140,9 +165,9 @@ def test_what_contradicts_a_run_is_refused_before_any_data_is_read(monkeypatch, 
         options_of(monkeypatch, script, *flags.split(), "--output-dir", stopped)
 
 
-def help_of(kind, capsys):
+def help_of(kind, capsys, flag="--help"):
     with pytest.raises(SystemExit):
-        tk.parse_options(kind, {}, argv=["--help"])
+        tk.parse_options(kind, {}, argv=[flag])
     return capsys.readouterr().out
 
 
@@ -152,14 +177,15 @@ def test_help_opens_with_the_description_and_then_the_scripts_own_flags(monkeypa
     monkeypatch.setattr("__main__.__doc__", template["__doc__"])
     text = help_of(template["Options"], capsys)
     description, own, *groups = re.split(r"\n.* options:\n", text)
-    assert description.strip() == template["__doc__"].strip() and len(text.splitlines()) < 90
-    assert re.findall(r"^  --(\w+)", own, re.MULTILINE) == ["lr", "width", "shift"] and len(groups) == 5
+    assert description.strip() == template["__doc__"].strip() and len(text.splitlines()) < 35
+    assert re.findall(r"^  --(\w+)", own, re.MULTILINE) == ["lr", "width", "shift"] and len(groups) == 1
+    assert len(re.findall(r"^  --", groups[0], re.MULTILINE)) == 13  # with --help-all
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_help_has_each_flag_that_a_script_takes_and_no_other(script, capsys):
+def test_help_all_has_each_flag_that_a_script_takes_and_no_other(script, capsys):
     kind = script_of(script)["Options"]
-    text = help_of(kind, capsys)
+    text = help_of(kind, capsys, "--help-all")
     shown = {
         name for name in re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) if not name.startswith(("--no-", "--help"))
     }

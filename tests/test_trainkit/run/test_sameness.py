@@ -14,7 +14,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 import trainkit as tk
 from models.resnet import ResNet
-from trainkit.old_runs import has_identity
+from trainkit.old_runs.runs import has_identity
 from trainkit.store.record import RECORD, TrainingRecord, load_record, save_record
 
 # Without --smoke, so that it finds its default folder.
@@ -58,8 +58,8 @@ def test_a_label_changes_the_fingerprint(data):
 
 
 def test_a_row_outside_a_large_tables_sample_counts_by_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("trainkit.data.index.FEW", 4)
-    monkeypatch.setattr("trainkit.data.index.SAMPLE", 2)
+    monkeypatch.setattr("trainkit.store.fingerprints.FEW", 4)
+    monkeypatch.setattr("trainkit.store.fingerprints.SAMPLE", 2)
     for name, middle in {"a": 0, "b": 77}.items():
         dataset(dict.fromkeys([1, 2, middle, 3, 4], "x"), random.Random(0)).to_parquet(
             tmp_path / name / "train.parquet"

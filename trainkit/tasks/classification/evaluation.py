@@ -13,11 +13,11 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from models.classifier import Classifier
+from trainkit.data.accuracy import accuracy_scores, groups_of, interval, unseen_among
+from trainkit.data.evaluation import unseen_images
 from trainkit.data.roles import has_several, labels_in
 from trainkit.data.sets import Batch, ImageData, ImageSet
 from trainkit.errors import UserError
-from trainkit.run.accuracy import accuracy_scores, groups_of, interval, unseen_among
-from trainkit.run.training_record import unseen_images
 from trainkit.store.files import folder_name
 from trainkit.tasks.classification.reports import (
     plot_confusion,

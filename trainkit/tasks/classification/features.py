@@ -11,9 +11,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from models.classifier import Classifier
-from trainkit.data.batches import eval_loader
 from trainkit.data.sets import ImageSet
 from trainkit.launch.job import on_main, real_precision
+from trainkit.run import prepared
+from trainkit.run.batches import eval_loader
 from trainkit.store.cache import load_cached, try_to_cache
 from trainkit.store.files import cache_dir, digest
 from trainkit.store.weights import model_fingerprint
@@ -65,7 +66,7 @@ def extract_features(
         with accelerator.autocast():
             part = extractor.function(batch.images).float().contiguous()
         parts.append(accelerator.gather_for_metrics(part).cpu())
-    accelerator._dataloaders.remove(loader)  # or a run's evaluations would screen its images too
+    prepared.loaders(accelerator).remove(loader)  # or a run's evaluations would screen its images too
     features = torch.cat(parts)
     if key is not None and accelerator.is_main_process:
         try_to_cache(path, features.numpy(), {})

@@ -10,13 +10,12 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from models.classifier import Classifier
-from trainkit.data.bad_images import Tally
-from trainkit.data.batches import drop_unreadable
-from trainkit.data.sets import Batch, ImageData, ImageSet
+from trainkit.data.sets import Batch, ImageData, ImageSet, drop_unreadable
 from trainkit.errors import say
 from trainkit.launch.devices import to_device
 from trainkit.launch.job import on_main
 from trainkit.launch.options import DataOptions
+from trainkit.run.bad_images import Tally
 from trainkit.seeds import generator
 from trainkit.tasks.classification.features import extract_features, extractor_of
 

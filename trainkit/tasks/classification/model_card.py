@@ -62,7 +62,7 @@ def write_card(run: Run, model: Classifier, folder: Path) -> None:
     """With the run's latest scores. Local paths are left out, as the page may be published."""
     config = model.network.config
     scores = run.progress.scores
-    data = _printable(Path(run.options.data).expanduser().resolve().name)
+    data = _printable(Path(vars(run.options)["data"]).expanduser().resolve().name)
     origin = getattr(config, "hub_origin", None)
     shown = {name: title for name, title in FIGURES.items() if name in scores}
     results = [

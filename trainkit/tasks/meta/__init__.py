@@ -1,7 +1,7 @@
 """What the meta-learning trainer and scorer share: configs, episodes, and reading runs."""
 
 from trainkit.launch.presets import whole
-from trainkit.old_runs import is_data_of
+from trainkit.old_runs.datasets import is_data_of
 from trainkit.tasks.meta.classes import Pool, counts_that_fit, overrules_folder, read_pool, split_classes
 from trainkit.tasks.meta.config import (
     AS_OPTIONS,

@@ -17,8 +17,9 @@ from torch import Tensor
 from models.meta import MetaConfig
 from trainkit.data.index import DataRequest
 from trainkit.data.loading import load_data
-from trainkit.data.named import NAMES, sets_in
+from trainkit.data.named import sets_in
 from trainkit.errors import UserError, blame
+from trainkit.launch.options import DATASET_NAMES
 from trainkit.tasks.meta.config import Recipe
 
 CELEB_MIN_IMAGES = 20  # upstream drops people with fewer
@@ -41,7 +42,7 @@ def overrules_folder(config: Mapping[str, Any], folder: str) -> bool:
     dataset = config.get("dataset")
     if config.get("input_type") == "vector":
         return True
-    return dataset in NAMES and list(sets_in(Path(folder).expanduser())) != [dataset]
+    return dataset in DATASET_NAMES and list(sets_in(Path(folder).expanduser())) != [dataset]
 
 
 def read_pool(accelerator: Accelerator, request: DataRequest, config: MetaConfig, dataset: str) -> Pool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from models.meta import LEARNERS, MetaConfig
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.presets import read_yaml
-from trainkit.old_runs import read_run_json
+from trainkit.old_runs.runs import read_run_json
 from trainkit.run.checkpoints import newest_checkpoint, step_of
 from trainkit.store.files import read_json
 from trainkit.store.weights import model_folder, read_tensors, without_prefixes

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from models.distances import Gaussian
 from trainkit.data.images import Framing, open_image
-from trainkit.data.index import files_fingerprint
 from trainkit.data.loading import load_unlabelled
 from trainkit.data.sets import ImageSet
 from trainkit.errors import UserError, blame, one_line
-from trainkit.run.checkpoints import WEIGHTS_ONLY
+from trainkit.run.datasets import files_fingerprint
+from trainkit.run.restore import WEIGHTS_ONLY
 from trainkit.store.files import checksum, digest
 from trainkit.store.weights import model_fingerprint
 from trainkit.tasks.classification.backbones import build_classifier, starting_model

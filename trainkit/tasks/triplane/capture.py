@@ -15,8 +15,8 @@ from models.triplane.poses import flipped, inverted
 from models.triplane.stage import Lens
 from trainkit.errors import UserError, say
 from trainkit.launch.options import DataOptions, TrainOptions, flag
-from trainkit.old_runs import as_known_to, views_as_begun
-from trainkit.run.find import own_run, resumed_run, runs_with_data_elsewhere
+from trainkit.old_runs.tasks import as_known_to, views_as_begun
+from trainkit.run.find import own_run, resumed_run
 from trainkit.tasks.triplane.camera_checks import check_lenses, check_poses
 from trainkit.tasks.triplane.colmap import find_model, read_colmap
 from trainkit.tasks.triplane.eg3d_dataset import PosedViews, read_views, scene_views
@@ -52,11 +52,10 @@ def read_capture(options: DataOptions, longest: int, reading: ViewReading = AS_L
         return _read(options, longest, reading)
     run = resumed_run(options)
     own = run or own_run(options)
-    runs = [own] if own else list(runs_with_data_elsewhere(options))
 
     def read(**changes: Any) -> Capture:
         capture = _read(options, longest, replace(reading, **changes))
-        return as_known_to(runs, capture)
+        return as_known_to(own, capture)
 
     return views_as_begun(run, read)
 

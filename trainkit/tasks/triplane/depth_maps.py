@@ -20,8 +20,8 @@ from models.triplane.fusion import Shot
 from models.triplane.stage import Lens, Stage, orbit_camera, pixel_rays
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.options import DataOptions
-from trainkit.old_runs import read_run_json
-from trainkit.run.training_record import run_of
+from trainkit.old_runs.runs import read_run_json
+from trainkit.run.records import run_of
 from trainkit.store.files import with_tuples
 from trainkit.store.weights import model_folder, save_model
 from trainkit.tasks.triplane.capture import read_capture

@@ -16,9 +16,9 @@ from models.triplane.scene import scene_cameras, trace_scene
 from trainkit.data.columns import READING_FLAGS
 from trainkit.data.files import is_image, walk
 from trainkit.data.images import Encoded, Framing, open_image, read_square
-from trainkit.data.sets import hold_out
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.devices import to_device
+from trainkit.run.datasets import hold_out
 from trainkit.seeds import generator
 
 SCENE_VIEWS = 100

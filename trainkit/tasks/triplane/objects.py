@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from accelerate import Accelerator
 
-from trainkit.data.bad_images import too_many
 from trainkit.data.columns import split_word
 from trainkit.data.decoding import Arrays, chunks_of, in_chunks
 from trainkit.data.files import size_and_time, walk
 from trainkit.errors import UserError, say
 from trainkit.launch.options import DataOptions
-from trainkit.launch.timeouts import patiently
+from trainkit.launch.timeouts import long_timeout
+from trainkit.run.bad_images import too_many
 from trainkit.store.cache import load_cached, save_cached, writable_or_temporary
 from trainkit.store.files import cache_dir, digest
 from trainkit.tasks.triplane.capture import identity_of, read_capture
@@ -81,7 +81,7 @@ def _cache_some(sources: list, work: partial, rows: range) -> Arrays:
     return (np.array([work(sources[row]) for row in rows], "U400"),)
 
 
-@patiently()
+@long_timeout()
 def load_objects(accelerator: Accelerator, options: DataOptions, reading: ViewReading, side: int) -> Objects:
     """A test/ or val/ beside train/ is scored, or else a tenth, chosen by content. Waits for all processes."""
     root = Path(options.data).expanduser()

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from models.triplane.poses import find_strays
 from models.triplane.stage import Stage, box_span, camera_ring, find_centre, find_up, lens_directions
-from trainkit.data.batches import Noise
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.devices import to_device
+from trainkit.run.batches import Noise
 from trainkit.tasks.triplane.views import View
 
 PLAIN_WITHIN = 3  # levels of 255, by which a plain backdrop varies

@@ -9,9 +9,9 @@ from torch import Tensor
 from models.triplane.direct import Planes
 from models.triplane.poses import triangulate
 from models.triplane.stage import Stage, project
-from trainkit.data.batches import Noise
 from trainkit.errors import UserError, say
 from trainkit.launch.devices import to_device
+from trainkit.run.batches import Noise
 from trainkit.tasks.triplane.rays import Rays, RaySet
 from trainkit.tasks.triplane.views import View
 

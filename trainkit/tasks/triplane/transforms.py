@@ -10,8 +10,8 @@ import torch
 
 from trainkit.data.files import is_image, walk
 from trainkit.data.images import EXTENSIONS
-from trainkit.data.sets import hold_out
 from trainkit.errors import UserError, blame, counted, say
+from trainkit.run.datasets import hold_out
 from trainkit.tasks.triplane.colmap import find_model, with_sightings
 from trainkit.tasks.triplane.views import BAD_JSON, Frame, View, ViewReading, open_views
 

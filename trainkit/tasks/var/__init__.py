@@ -1,6 +1,6 @@
 """What the tokenizer's and VAR's scripts share."""
 
-from trainkit.old_runs import is_tokenizer_of
+from trainkit.old_runs.tasks import is_tokenizer_of
 from trainkit.tasks.var.loading import (
     SMOKE_TOKENIZER,
     find_tokenizer,

@@ -14,7 +14,7 @@ from models.quantiser import SCALES, VQVAEConfig
 from models.var import VAR
 from models.vqvae import VQVAE
 from trainkit.errors import UserError, blame, say
-from trainkit.old_runs import is_tokenizer_of, tokenizer_folders
+from trainkit.old_runs.tasks import is_tokenizer_of, tokenizer_folders
 from trainkit.run.checkpoints import drafting
 from trainkit.run.state import Run
 from trainkit.store.files import publish, read_json, write_json
@@ -162,8 +162,6 @@ def find_tokenizer(vae: str | None, transformer: str | None, scales: tuple[int, 
 def light_tokenizer_side(name: str | None) -> int | None:
     """The image size of a light tokenizer, or of the one in a VAR's folder. None for any other."""
     path = Path(name or "").expanduser()
-    if name and not (path.exists() or path.suffix):  # it is gone, and only a run that has its own copy can go on
-        return 32
     for folder in (path / "model" / "tokenizer", path / "tokenizer", path / "model", path) if name else ():
         if (folder / "config.json").is_file():
             with suppress(UserError):

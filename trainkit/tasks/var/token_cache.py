@@ -18,15 +18,15 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from models.vqvae import VQVAE
-from trainkit.data.bad_images import Tally, replace_bad
-from trainkit.data.batches import Noise, usable_workers
 from trainkit.data.images import BadImage, read_square
 from trainkit.data.sets import ImageData, ImageSet
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.job import on_main
 from trainkit.launch.options import DataOptions
-from trainkit.launch.timeouts import patiently
-from trainkit.old_runs import NAMED_BY_FINGERPRINTS, link_token_cache
+from trainkit.launch.timeouts import long_timeout
+from trainkit.old_runs.tasks import NAMED_BY_FINGERPRINTS, link_token_cache
+from trainkit.run.bad_images import Tally, replace_bad
+from trainkit.run.batches import Noise, usable_workers
 from trainkit.seeds import generator
 from trainkit.store.cache import load_cached, save_cached, writable_or_temporary
 from trainkit.store.files import FORMAT_VERSION, cache_dir, digest
@@ -102,7 +102,7 @@ class _Views(Dataset):
         return None
 
 
-@patiently()
+@long_timeout()
 def cached_tokens(
     accelerator: Accelerator,
     data: ImageData,

@@ -10,13 +10,13 @@ from models.distances import frechet_distance, gaussian_of
 from models.pixels import psnr, squared_errors, ssim, to_pixels
 from models.var_recipe import code_usage
 from models.vqvae import VQVAE
-from trainkit.data.batches import drop_unreadable, eval_loader
+from trainkit.data.evaluation import start_evaluation, unseen_images
 from trainkit.data.loading import load_data
+from trainkit.data.sets import drop_unreadable
 from trainkit.errors import UserError
 from trainkit.launch.options import was_typed
-from trainkit.run.folder import finish_job
-from trainkit.run.outputs import start_evaluation
-from trainkit.run.training_record import unseen_images
+from trainkit.run.batches import eval_loader
+from trainkit.run.results import finish_job
 from trainkit.store.pictures import save_grid
 from trainkit.store.weights import model_fingerprint
 from trainkit.tasks.samples.scoring import feature_network

@@ -5,14 +5,19 @@ from torch import Tensor, nn
 from trainkit.compression.hook import Compression, quantised_allreduce
 from trainkit.compression.powersgd import low_rank_allreduce
 from trainkit.errors import UserError, say, say_once
-from trainkit.launch.job import find_ddp
 from trainkit.launch.options import compression_flag
+from trainkit.run.prepared import find_ddp
 from trainkit.run.state import Run
 
 
 def compress_gradients(run: Run, prepared: nn.Module) -> None:
-    """Apply `--quantization-bits` or `--powersgd-rank`. `resume` does, unless it has been called before."""
-    if run.compression:
+    """Apply `--quantization-bits` or `--powersgd-rank`. `resume` calls this, unless the script has done so.
+
+    Args:
+        run: from `claim_run`.
+        prepared: what `accelerator.prepare` returned for the run's model.
+    """
+    if run.hook_state:
         return
     options = run.options
     bits = options.quantization_bits
@@ -33,8 +38,8 @@ def compress_gradients(run: Run, prepared: nn.Module) -> None:
     if options.powersgd_rank:
         if run.accelerator.scaler:
             raise UserError("--powersgd-rank cannot follow fp16's loss scale: give --mixed-precision bf16, or no")
-        run.compression = Compression(names, bits, feedback=True, seed=options.seed, rank=options.powersgd_rank)
-        ddp.register_comm_hook(run.compression, low_rank_allreduce)
+        run.hook_state = Compression(names, bits, feedback=True, seed=options.seed, rank=options.powersgd_rank)
+        ddp.register_comm_hook(run.hook_state, low_rank_allreduce)
         say(f"gradients: PowerSGD of rank {options.powersgd_rank}")
         return
 
@@ -42,7 +47,7 @@ def compress_gradients(run: Run, prepared: nn.Module) -> None:
     feedback = options.error_feedback == "on"
     if options.error_feedback == "auto":
         feedback = bits <= 3 and not stochastic
-    run.compression = Compression(
+    run.hook_state = Compression(
         names,
         bits,
         block_size=options.quantization_bucket_size,
@@ -51,5 +56,5 @@ def compress_gradients(run: Run, prepared: nn.Module) -> None:
         seed=options.seed,
         scaler=run.accelerator.scaler,
     )
-    ddp.register_comm_hook(run.compression, quantised_allreduce)
+    ddp.register_comm_hook(run.hook_state, quantised_allreduce)
     say(f"gradients: {bits} bits, {options.quantization_rounding} rounding, feedback {'on' if feedback else 'off'}")

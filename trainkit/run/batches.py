@@ -5,11 +5,10 @@ import math
 import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property, lru_cache, partial
-from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 from accelerate import Accelerator
@@ -17,13 +16,11 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from trainkit.data.bad_images import Faults, TooManyBad, too_many
-from trainkit.data.files import size_and_time
-from trainkit.data.images import LEAST_DRAFT, BadImage, open_small
-from trainkit.data.sets import Collate, ImageSet, as_examples
 from trainkit.errors import UserError, end_workers, say, say_once
 from trainkit.launch.environment import usable_cores
-from trainkit.launch.options import DataOptions, TrainOptions, was_typed
+from trainkit.launch.options import DataOptions, RunOptions, was_typed
+from trainkit.run.bad_images import Faults, TooManyBad, allowed_share, too_many
+from trainkit.run.datasets import Collate, as_examples
 from trainkit.seeds import generator
 
 
@@ -55,24 +52,53 @@ class Examples(Protocol[Taken]):
     def take(self, indices: Tensor, noise: Tensor) -> Taken: ...
 
 
-def run_length(options: TrainOptions, examples: int) -> tuple[int, int]:
-    """Optimiser steps in the run, and in one epoch. An epoch drops the examples that do not fill a batch."""
+@runtime_checkable
+class FileExamples(Protocol):
+    """Examples that can say which of their files cannot be read. Their `take` also has the argument `faults`."""
+
+    def stamp(self, position: int) -> object:
+        """A value that changes when the example's file does."""
+
+    def fault(self, position: int) -> tuple[str, str] | None:
+        """The file's name and the reason, if it cannot be read."""
+
+
+def run_length(options: RunOptions, examples: int) -> tuple[int, int]:
+    """Return the optimiser steps in the run, and in one epoch. An epoch drops the examples that do not fill a batch.
+
+    Args:
+        options: for `--batch-size`, `--epochs` and `--max-steps`.
+        examples: the size of the training set.
+    """
     per_epoch = examples // options.batch_size
     if per_epoch == 0:
         raise UserError(f"--batch-size {options.batch_size} is more than the {examples} training examples: lower it")
     return steps_asked(options, per_epoch), per_epoch
 
 
-def steps_asked(options: TrainOptions, per_epoch: int) -> int:
+def steps_asked(options: RunOptions, per_epoch: int) -> int:
+    """Return the optimiser steps in a run whose data never ends.
+
+    Args:
+        options: for `--epochs` and `--max-steps`.
+        per_epoch: the steps that count as an epoch.
+    """
     if options.max_steps:
         return options.max_steps
-    steps = round(options.epochs * per_epoch, 6)
+    steps = round(options.epochs * per_epoch, 6)  # or 0.1 * 30 would be just over 3
     if steps < 0.01:
         raise UserError(f"--epochs {options.epochs:g} is far less than one step of {per_epoch} in an epoch: raise it")
     return math.ceil(steps)
 
 
 def check_warm_up(name: str, warm_up_steps: float, total_steps: int) -> None:
+    """Warn if the warm-up takes the whole run.
+
+    Args:
+        name: the flag that sets it.
+        warm_up_steps: its length.
+        total_steps: the run's.
+    """
     if warm_up_steps >= total_steps > 1:
         say(
             f"warning: the warm-up of {warm_up_steps:.0f} steps outlasts the run's {total_steps}, so the learning "
@@ -112,10 +138,10 @@ class Shares(Dataset, Generic[Taken]):
     """Item n is this process's share of step n."""
 
     examples: Examples[Taken]
-    options: TrainOptions
+    options: RunOptions
     rank: int
     processes: int
-    numbers: list[int] | None = None  # of its micro-batches; by default a run of them
+    numbers: list[int] | None = None  # of its micro-batches; by default consecutive ones
 
     def __getitem__(self, step: int) -> Share:
         indices, noise = global_batch(self.options.seed, step, len(self.examples), self.options.batch_size)
@@ -124,8 +150,8 @@ class Shares(Dataset, Generic[Taken]):
         parts = list(zip(indices.chunk(self.processes * count), noise.chunk(self.processes * count), strict=True))
         faults: Faults = {}
         take: Callable[..., Any] = self.examples.take
-        if isinstance(self.examples, ImageSet) and self.examples.streamed:
-            take = partial(self.examples.take, faults=faults)
+        if isinstance(self.examples, FileExamples) and self.examples.streamed:
+            take = partial(take, faults=faults)
         try:
             return Share([take(*parts[number]) for number in numbers], faults)
         except UserError as error:
@@ -134,7 +160,7 @@ class Shares(Dataset, Generic[Taken]):
 
 @dataclass
 class InOrder(Dataset, Generic[Taken]):
-    """Each example once. `screening` may shorten it between two passes."""
+    """Each example once. `leave_out_unreadable` may shorten it between two passes."""
 
     examples: Examples[Taken]
     positions: Tensor | None = None  # of the examples that can be read; by default all
@@ -142,10 +168,14 @@ class InOrder(Dataset, Generic[Taken]):
     faults: Faults = field(default_factory=dict)  # of those that cannot be read
 
     def __len__(self) -> int:
-        return len(self.examples if self.positions is None else self.positions)
+        if self.positions is None:
+            return len(self.examples)
+        return len(self.positions)
 
     def __getitems__(self, indices: list[int]) -> Taken:
-        positions = torch.tensor(indices) if self.positions is None else self.positions[indices]
+        positions = torch.tensor(indices)
+        if self.positions is not None:
+            positions = self.positions[positions]
         noise = torch.full((len(indices), NOISE_COLUMNS), 0.5)
         noise[:, Noise.SPARE_1 : Noise.SPARE_2 + 1] = self.spare_noise[positions]
         return self.examples.take(positions, noise)
@@ -155,51 +185,40 @@ class InOrder(Dataset, Generic[Taken]):
         return torch.rand(len(self.examples), 2, generator=generator("evaluation"))
 
 
-def screening(accelerator: Accelerator, options: DataOptions, order: InOrder) -> Iterator[None]:
-    """Leave the unreadable images out of `order`, and note them in it. Waits for all processes.
+def leave_out_unreadable(accelerator: Accelerator, options: RunOptions | DataOptions, order: InOrder) -> Iterator[None]:
+    """Drop the unreadable images from `order`, and note them in it. Waits for all processes.
 
     That has to come before its pass: `gather_for_metrics` needs batches of equal size, and the true length.
     It yields after each chunk, so that a run can stop. A file is decoded again only if it has changed since last time.
     """
     images = order.examples
-    if not isinstance(images, ImageSet) or not images.streamed:
+    if not (isinstance(images, FileExamples) and images.streamed):
         return
 
-    def fault(position: int) -> tuple[int, str, str] | None:
-        item = images.items[int(images.rows[position])]
-        stamp = size_and_time(item) if isinstance(item, str | Path) else "in a table"
-        try:
-            if order.stamps.get(position) != stamp:
-                open_small(item, LEAST_DRAFT, images.framing.white, images.framing.bands)
-        except BadImage as error:
-            return position, error.name, error.reason
+    def check(position: int) -> tuple[int, str, str] | None:
+        stamp = images.stamp(position)
+        if order.stamps.get(position) == stamp:
+            return None
+        if fault := images.fault(position):
+            return position, *fault
         order.stamps[position] = stamp
         return None
 
-    mine: list[tuple[int, str, str]] = []
-    step = CHUNK * accelerator.num_processes
+    own_faults: list[tuple[int, str, str]] = []
+    processes = accelerator.num_processes
     with ThreadPoolExecutor(max(1, options.workers)) as pool:  # Pillow decodes without Python's lock
-        for first in range(0, len(images), step):
-            positions = range(len(images))[first : first + step][accelerator.process_index :: accelerator.num_processes]
-            mine += filter(None, pool.map(fault, positions))
+        for first in range(0, len(images), CHUNK * processes):
+            end = min(len(images), first + CHUNK * processes)
+            own_faults += filter(None, pool.map(check, range(first + accelerator.process_index, end, processes)))
             yield
-    found = sorted(gather_object(mine))
+    found = sorted(gather_object(own_faults))
 
     order.faults = {name: reason for _, name, reason in found}
-    if reason := too_many(order.faults, len(images), options.max_bad_share):
+    if reason := too_many(order.faults, len(images), allowed_share(options)):
         raise TooManyBad(reason)
     readable = torch.ones(len(images), dtype=torch.bool)
     readable[[position for position, _, _ in found]] = False
     order.positions = readable.nonzero()[:, 0]
-
-
-def drop_unreadable(accelerator: Accelerator, options: DataOptions, images: ImageSet) -> ImageSet:
-    """For a pass that is no part of a run. The result's `bad` has what was dropped. Waits for all processes."""
-    order = InOrder(images)
-    list(screening(accelerator, options, order))
-    if order.positions is None:
-        return images
-    return replace(images.subset(order.positions), bad=images.bad.reporting(order.faults, training=False))
 
 
 def eval_loader(
@@ -209,10 +228,17 @@ def eval_loader(
     workers: int = 0,
     collate_fn: Collate | None = None,
 ) -> DataLoader:
-    """A loader to `prepare`, of about `batch_size` examples over all processes.
+    """Return a loader to `prepare`, which gives each example once.
 
     Prepared, it fills its last batch with repeats. `gather_for_metrics` drops them if it is called inside the loop,
     on tensors with one row per example.
+
+    Args:
+        accelerator: the job's.
+        examples: one of our datasets, or any map-style Dataset.
+        batch_size: about how many examples a batch has, over all processes.
+        workers: loader processes, which are used only if the examples are read from disk.
+        collate_fn: for a Dataset of your own; by default torch's.
     """
     source = as_examples(examples, collate_fn)
     share = math.ceil(min(batch_size, len(source)) / accelerator.num_processes)
@@ -220,13 +246,20 @@ def eval_loader(
 
 
 def index_loader(accelerator: Accelerator, count: int, batch_size: int, first: int = 0) -> DataLoader:
-    """The numbers from `first` to below `count`, as `eval_loader` would deal out examples."""
+    """Return a loader to `prepare`, which deals out numbers as `eval_loader` does examples.
+
+    Args:
+        accelerator: the job's.
+        count: the numbers end below this.
+        batch_size: about how many a batch has, over all processes.
+        first: the number to begin with.
+    """
     share = math.ceil(min(batch_size, count) / accelerator.num_processes)
     indices: Any = range(first, count)
     return DataLoader(indices, batch_size=share, collate_fn=torch.tensor, generator=torch.Generator())
 
 
-def note_unused_workers(options: DataOptions) -> None:
+def note_unused_workers(options: RunOptions) -> None:
     if was_typed(options, "workers"):
         say_once(UNUSED_WORKERS)
 
@@ -237,10 +270,12 @@ def usable_workers(workers: int) -> int:
 
 
 def loader_settings(accelerator: Accelerator, examples: Examples[Any], workers: int) -> dict[str, Any]:
-    if examples.streamed and workers:
+    if not examples.streamed:
+        workers = 0
+    if workers:
         atexit.register(end_workers)  # they ignore the SIGTERM with which Python would end them, and it would wait
     return {
-        "num_workers": usable_workers(workers) if examples.streamed else 0,
+        "num_workers": usable_workers(workers),
         "pin_memory": examples.streamed and accelerator.device.type == "cuda",
         "collate_fn": _unchanged,
         "worker_init_fn": _ignore_stop_signals,

@@ -9,8 +9,7 @@ from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from trainkit.data.sets import ImageSet
-
-ANSWERS = "paired_answers"  # among the scores. It goes into answers.json, from which compare_runs.py pairs two runs
+from trainkit.run.metrics import ANSWERS
 
 
 def interval(correct: np.ndarray, groups: np.ndarray | None = None, weights: np.ndarray | None = None) -> list[float]:
@@ -44,7 +43,13 @@ def unseen_among(images: ImageSet, positions: Tensor) -> np.ndarray:
 
 
 def accuracy_scores(correct: Tensor, positions: Tensor, images: ImageSet) -> dict[str, Any]:
-    """Of the unseen images, for `log_evaluation` or `finish_job`. `positions` are the gathered batches' `indices`."""
+    """Return the accuracy on the unseen images with its 95% interval, as scores for `log_evaluation` or `finish_job`.
+
+    Args:
+        correct: whether each image was classified correctly.
+        positions: the gathered batches' `indices`, in the same order.
+        images: the split that was evaluated.
+    """
     whole = correct.cpu().numpy().astype(bool)
     unseen = unseen_among(images, positions)
     right = whole[unseen]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trainkit.errors import UserError, say, say_once
+from trainkit.launch.options import DataOptions, LaunchOptions
 
 ALWAYS_ALLOWED = 3  # so that one file does not stop a run on a small dataset
 NAMED = 20  # at most; a checkpoint's progress.json lists them all
@@ -35,12 +36,16 @@ class Tally:
             say(f"warning: cannot read the image {name} ({faults[name]}), so {remedy}")
         if new and len(known) + len(new) > NAMED:
             say_once("warning: further images cannot be read; results.json counts them")
-        return self | (Tally(training=dict(faults)) if training else Tally(evaluation=dict(faults)))
+        if training:
+            return self | Tally(training=dict(faults))
+        return self | Tally(evaluation=dict(faults))
 
     def counts(self) -> dict[str, int]:
         """For results.json. Empty if there were none."""
         total = len(self.training) + len(self.evaluation)
-        return {"bad_images": total, "bad_evaluation_images": len(self.evaluation)} if total else {}
+        if not total:
+            return {}
+        return {"bad_images": total, "bad_evaluation_images": len(self.evaluation)}
 
 
 def stand_ins(index: int, length: int) -> Iterator[int]:
@@ -57,13 +62,19 @@ def with_stand_ins(is_bad: np.ndarray) -> np.ndarray:
     return positions
 
 
+def allowed_share(options: LaunchOptions) -> float:
+    return getattr(options, "max_bad_share", DataOptions.max_bad_share)
+
+
 def too_many(faults: Mapping[str, str], examples: int, share: float) -> str | None:
     """Why the job has to stop, if it has."""
     allowed = min(examples - 1, max(ALWAYS_ALLOWED, share * examples))
     if not faults or len(faults) <= allowed:
         return None
     name, reason = next(iter(faults.items()))
-    fix = "restore them" if len(faults) >= examples else f"restore them, or raise --max-bad-share from {share:g}"
+    fix = "restore them"
+    if len(faults) < examples:
+        fix += f", or raise --max-bad-share from {share:g}"
     return f"{len(faults):,} of {examples:,} images cannot be read, such as {name} ({reason}): {fix}"
 
 
