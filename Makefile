@@ -7,7 +7,7 @@ CAPTURE := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["pr
 add_captures = for library in $$($(1)/python -c '$(CAPTURE)'); do \
 	$(1)/pip install --only-binary :all: $(2) "$$library" || echo "note: $$library is not installed; see the README"; done
 
-.PHONY: install smoke test test-long test-all test-fast lint bench gpu-check test-oldest
+.PHONY: install smoke test test-all test-fast lint bench gpu-check test-oldest
 
 install: $(READY)
 
@@ -21,12 +21,10 @@ smoke: $(READY)
 	$(BIN)/python tests/smoke.py
 
 test: $(READY)
-	$(BIN)/pytest -n 2 -m "not long"
+	$(BIN)/pytest -n 3 -m "not long"
 
-test-long: $(READY)
-	$(BIN)/pytest -n 2 -m long
-
-test-all: test test-long
+test-all: $(READY)
+	$(BIN)/pytest -n 3
 
 test-fast: $(READY)
 	$(BIN)/pytest -n 2 --no-launches

@@ -22,7 +22,7 @@ import trainkit as tk
 
 @dataclass
 class Options(tk.TrainOptions):  # EDIT: each field is a flag
-    image_size: int = tk.common("image_size", 32)
+    image_size: int = tk.common("image_size", 32)  # an option that every script has, with this one's default
     epochs: float = tk.common("epochs", 10.0)
     lr: float = tk.option(3e-3, "peak learning rate, which a cosine takes to 0", above=0)
     width: int = tk.option(32, "channels of the first layer", low=1)
@@ -61,7 +61,7 @@ def evaluate(accelerator: Accelerator, net: nn.Module, batches: Iterable[tk.Batc
 def main(argv: list[str] | None = None) -> None:
     # Set-up
     options = tk.parse_options(Options, SMOKE, argv=argv)
-    accelerator = Accelerator(**tk.accelerator_settings(options, sharding=True))
+    accelerator = Accelerator(**tk.accelerator_settings(options, sharding=True))  # allows an FSDP config
     options = tk.set_up_training(accelerator, options)
 
     # Data
@@ -70,16 +70,16 @@ def main(argv: list[str] | None = None) -> None:
 
     # Model and optimiser
     model = Net(options.width, len(data.classes))
-    tk.init_model(accelerator, options, model, blocks=model.children())  # EDIT: the parts that FSDP gathers in turn
+    tk.init_model(accelerator, options, model, blocks=model.children())  # EDIT: the modules that FSDP wraps
     optimizer = torch.optim.AdamW(model.parameters())  # EDIT: your optimiser
 
     # The run folder, and any checkpoint in it
     run = tk.claim_run(accelerator, options, model, data.train, data)
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
-    tk.resume(run, net)  # EDIT: register any other state before this line
+    tk.resume(run, net)  # EDIT: first give any other state to accelerator.register_for_checkpointing
 
     # Training
-    for step, micro_batches in tk.train_batches(run, data.train):
+    for step, micro_batches in tk.train_batches(run, data.train):  # steps count from 1
         lr = options.lr * (1 + math.cos(math.pi * (step - 1) / run.total_steps)) / 2  # EDIT: any function of the step
         for group in optimizer.param_groups:
             group["lr"] = lr

@@ -8,6 +8,7 @@ def python(name, code, expect="", **settings):
     return Check(name, [Launch(["-c", code], expect)], **settings)
 
 
+@pytest.mark.long
 def test_each_outcome_is_reported_and_a_real_check_stops_and_resumes(tmp_path):
     (streamed,) = choose(all_checks(tmp_path, gpus=2), ["streamed"])
     assert run_checks([streamed], tmp_path) == {"streamed": "ok"}

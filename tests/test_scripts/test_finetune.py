@@ -72,6 +72,7 @@ def test_a_large_set_gives_each_class_its_share_of_the_regression():
     assert some_of_each(FeatureSet(labels, labels, labels)).labels.bincount().tolist() == [10_000, 50]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [

@@ -105,6 +105,7 @@ def test_the_joint_loss_adds_the_objective_of_pretraining(objective, accelerator
     torch.testing.assert_close(pretraining_loss(run, classifier, images), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.long
 def test_joint_fine_tuning_keeps_the_promises_and_its_model_card_works(run, digit_folders, tmp_path):
     flags = ["--smoke", "--model", run, "--pretraining-loss", 1, "--backbone-lr", 1e-3]
     trial = Trial(ROOT / "scripts" / "finetune_classifier.py", flags, tmp_path)

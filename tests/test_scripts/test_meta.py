@@ -50,6 +50,7 @@ def as_upstreams(run, folder, **changes):
     return folder
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "flags",
     [

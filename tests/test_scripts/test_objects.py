@@ -217,6 +217,7 @@ def test_a_cluttered_photo_is_told_how_to_be_cut_out(tmp_path):
         framed_photo(write_disc(tmp_path / "a.png", clutter), 32, 0.5)
 
 
+@pytest.mark.long
 def test_a_trained_model_turns_each_photo_of_a_folder_into_a_mesh_of_its_colour(tmp_path):
     pytest.importorskip("xatlas")
     launch("train_triplane.py", "--smoke", "--max-steps", 400, "--output-dir", tmp_path / "run")

@@ -32,6 +32,7 @@ def write_views(folder, count, stored_as=lambda pose: pose):
     return write(folder, LENS, frames)
 
 
+@pytest.mark.long
 def test_identities_and_held_out_objects_do_not_depend_on_the_kernels(tmp_path):
     for count in range(10, 14):
         write_views(tmp_path / "objects" / str(count), count, np.linalg.inv)

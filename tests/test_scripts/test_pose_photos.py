@@ -109,6 +109,7 @@ def test_photos_are_taken_in_the_order_of_their_numbers_wherever_the_output_lies
         assert [file.name for file in find_inputs(photos, output)] == ["a9.jpg", "a10.jpg"]
 
 
+@pytest.mark.long
 def test_a_sideways_video_gives_its_sharp_frames_with_their_true_poses(tmp_path):
     path = list(walk(72))
     with av.open(tmp_path / "clip.mp4", "w") as container:
@@ -256,6 +257,7 @@ def test_the_glb_is_an_upright_textured_surface_of_the_scene(posed, fit, tmp_pat
     assert np.median(abs(baked[seen, :3].astype(int) - true)) < 0.4 * true.std()
 
 
+@pytest.mark.long
 def test_a_fit_with_points_and_masks_keeps_the_promises(posed, tmp_path):
     flags = ["--smoke", "--data", posed, "--warmup-steps", 2, "--lr", 0.01, "--rays", 24]
     trial = Trial(ROOT / "scripts" / "fit_triplane.py", flags, tmp_path)

@@ -44,6 +44,7 @@ def trial_of(row, scratch, *more):
     return Trial(tiny_vit() if script == "smoke_triplane.py" else ROOT / "scripts" / script, [*flags, *more], scratch)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("row", ON_FOUR)
 def test_a_killed_run_with_compressed_gradients_resumes_to_the_same_bits_on_four_processes(row, tmp_path):
     trial = trial_of(row, tmp_path, "--quantization-bits", 3)
@@ -51,6 +52,7 @@ def test_a_killed_run_with_compressed_gradients_resumes_to_the_same_bits_on_four
     assert "bytes_sent_per_step" in results(trial.unbroken(4))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("row", [row for row in ROWS | MORE_ROWS if row != "train_meta.py -mc tf"])
 def test_the_checker_finds_the_first_three_promises_kept(row, tmp_path):
     trial = trial_of(row, tmp_path)
@@ -64,6 +66,7 @@ def test_the_checker_finds_the_first_three_promises_kept(row, tmp_path):
     assert "bytes_sent_per_step" not in results(trial.unbroken(processes))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("row", ["train_cifar.py", "train_meta.py -mc tf"])
 def test_four_micro_batches_train_alike_however_they_are_spread(row, tmp_path):
     # The transformer's key bias has no true gradient, so Adam would move it by rounding noise.
@@ -78,6 +81,7 @@ def assert_ok(verdict):
     assert verdict.outcome == "ok", verdict.reason
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("script", [row for row in ROWS if "muon" not in row and row != "train_vqvae.py"])
 def test_a_compiled_model_is_not_compiled_again_from_step_to_step(script, tmp_path):
     report = 'print("graphs", torch._dynamo.utils.counters["stats"]["unique_graphs"], flush=True)'

@@ -104,6 +104,7 @@ class Trap:
         return print, ("the trap ran",)
 
 
+@pytest.mark.long
 def test_inception_takes_a_local_file_and_an_adm_reference(tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(torch, "load", lambda *_, **__: None)

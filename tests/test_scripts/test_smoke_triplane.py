@@ -69,6 +69,7 @@ def test_a_healthy_job_passes_every_check_and_describes_its_processes(tmp_path):
     assert (tmp_path / "render.png").exists()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FAULTS)
 def test_each_check_fails_on_its_fault(name, tmp_path):
     job = Job(SCRIPT, "--smoke", "--output-dir", tmp_path, processes=2, prelude=FAULTS[name]).wait(as_launcher=False)

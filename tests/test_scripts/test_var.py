@@ -70,6 +70,7 @@ def test_the_perceptual_loss_changes_training_and_revival_raises_code_usage(tmp_
     assert results(tmp_path / "dead")["code_usage"] < results(tmp_path / "plain")["code_usage"]
 
 
+@pytest.mark.long
 def test_the_cache_gives_the_same_training_resumes_and_is_never_mistaken(vae_run, tmp_path):
     cached = [*QUICK, "--token-cache", tmp_path / "cache"]
     launch("train_var.py", *QUICK, "--vae", vae_run, "--output-dir", tmp_path / "direct")
@@ -263,6 +264,7 @@ def test_twd_shrinks_the_decayed_weights_alone(tmp_path):
     assert torch.equal(decayed["pos_1LC"], plain["pos_1LC"])
 
 
+@pytest.mark.long
 def test_vfast_compiles_the_encoder_in_its_mode_and_trains_alike(tmp_path):
     prelude = """
 compile = torch.compile

@@ -61,6 +61,7 @@ def test_the_pipeline_gives_the_class_that_the_script_predicted(folder):
     assert mistakes and all(Path(row["file"]).parent.name == row["label"] != row["class"] for row in mistakes)
 
 
+@pytest.mark.long
 def test_the_edited_template_trains_alike_on_one_process_and_on_four(folder):
     _, verdicts, *_ = follow("template", folder)
     assert verdicts.count(": ok - ") == 3 and verdicts in (ROOT / "docs/walkthrough-template.md").read_text()
@@ -69,6 +70,7 @@ def test_the_edited_template_trains_alike_on_one_process_and_on_four(folder):
         assert_same_weights(folder / "runs/plain", folder / "runs/four", tolerance=1e-4)
 
 
+@pytest.mark.long
 def test_the_photos_end_as_a_mesh(tmp_path):
     follow("mesh", tmp_path)
     assert results(tmp_path / "runs/posed")["placed"] == 8

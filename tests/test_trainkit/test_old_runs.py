@@ -39,6 +39,7 @@ def run_in(home):
     return run
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("commit", "case"), [(commit, case) for commit in RELEASES for case in CASES[commit]])
 def test_a_half_done_run_ends_as_its_release_would_have(stored, commit, case):
     """Each trainer is resumed by what its own command prints, and for one release by its folder alone."""
@@ -91,6 +92,7 @@ def test_an_old_run_is_known_by_its_pixels_when_it_is_compared(stored):
 COPIED = ["template.py", "flow_matching.py", "simclr.py", "segmentation.py"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("commit", "name"), [*product(RELEASES[-2:], COPIED), (RELEASES[-1], "train_cifar.py")])
 def test_a_copy_of_a_released_script_trains_as_todays_does(stored, tmp_path, commit, name):
     flags = ["--smoke", "--max-steps", 3, "--output-dir"]

@@ -46,6 +46,7 @@ def test_an_unregistered_ema_fails_resume(check, tmp_path):
     assert outcomes[2] == "FAILED" and "resumes to another end" in output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("gather", ["tuple", "accelerator.gather"], ids=["not at all", "with the repeats"])
 def test_metrics_that_are_not_gathered_fail(check, tmp_path, gather):
     script = edited("train_cifar.py", tmp_path / "mine.py", ("accelerator.gather_for_metrics", gather))
@@ -72,6 +73,7 @@ def second_promise(tmp_path, *changes, flags=()):
     return same_training(Trial(script, ["--smoke", "--max-steps", 3, *flags], tmp_path))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", FAULTS)
 def test_batch_norm_hides_no_way_to_break_the_same_training(tmp_path, fault):
     loss, measured = FAULTS[fault]

@@ -24,6 +24,7 @@ def block_ranges(values):
     return torch.cat([(block.max() - block.min()).expand(len(block)) for block in values.flatten().split(BLOCK)])
 
 
+@pytest.mark.long
 def test_all_ranks_end_bit_identical(ranks):
     for case, first in ranks[0].items():
         assert first["buckets"] >= 8
@@ -128,6 +129,7 @@ def test_stochastic_rounding_with_feedback_and_a_scaler_resumes_exactly_and_on_o
     assert_same_weights(tmp_path / "whole", tmp_path / "2")
 
 
+@pytest.mark.long
 def test_a_compiled_model_compresses_and_saves_as_an_eager_one(tmp_path):
     flags = ["--smoke", "--max-steps", 3, "--quantization-bits", 8, "--base-lr", 0.001]
     launch(SCRIPT, *flags, "--output-dir", tmp_path / "eager", processes=2)

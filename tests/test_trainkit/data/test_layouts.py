@@ -130,6 +130,7 @@ def test_no_value_of_data_gives_a_traceback(data):
         read(data)
 
 
+@pytest.mark.long
 def test_flags_that_cannot_apply_are_refused():
     assert "--data is empty" in refusal("train_cifar.py", "--data", "")
     with pytest.raises(tk.UserError, match="--label-table x does not apply to digits"):

@@ -63,6 +63,7 @@ def test_the_checker_keeps_the_activation_of_timms_sync_batch_norm(tmp_path):
     assert torch.equal(last_weights("plain", plain), last_weights("sync", f"{timm}.convert_sync_batchnorm({plain})"))
 
 
+@pytest.mark.long
 def test_a_compiled_tokenizer_trains_with_its_discriminator(tmp_path):
     """It joins after a quarter of the steps, when a backward pass that frees its buffers has been compiled."""
     words = ["train_vqvae.py", *SHORT, "--recipe", "sharp", "--pn", 4, "--ch", 4, "--batch-size", 8]
@@ -159,6 +160,7 @@ def test_the_captures_libraries_are_optional_and_their_absence_is_named():
     assert "needs pycolmap, from the extra `capture`" in line
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("env", [{}, {"ACCELERATE_USE_FSDP": "true"}], ids=["ddp", "fsdp"])
 def test_a_hung_process_ends_a_step_soon_and_a_slow_set_up_is_waited_for(env):
     prelude = (

@@ -23,6 +23,7 @@ def accelerate(config, *more):
     return ["accelerate", "launch", "--config_file", ROOT / "accelerate_configs" / f"{config}.yaml", *more]
 
 
+@pytest.mark.long
 def test_the_four_gpu_config_runs_connected_cpu_processes(tmp_path):
     output = command(*accelerate("4gpu", "--num_processes", 2), SCRIPT, "--smoke", "--output-dir", tmp_path)
     assert "no CUDA GPU found" in output
@@ -40,6 +41,7 @@ def test_mpirun_connects_the_processes_of_a_copy_in_another_folder(tmp_path):
     assert [results(run)[name] for name in ("num_processes", "examples", "steps")] == [2, 179, 3]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("config", "number"), [("2cpu", signal.SIGKILL), ("cpu", signal.SIGTERM)])
 def test_workers_save_and_stop_when_their_launcher_is_ended(tmp_path, config, number):
     words = [*accelerate(config), SCRIPT, "--smoke", "--max-steps", 10**6, "--save-every", 10**6, "--log-dir", tmp_path]
@@ -87,6 +89,7 @@ def test_deepspeed_is_refused():
     assert "not DEEPSPEED" in refusal(SCRIPT, *SHORT, env={"ACCELERATE_USE_DEEPSPEED": "true"})
 
 
+@pytest.mark.long
 def test_two_machines_shard_within_each_and_replicate_across(tmp_path):
     more = ["--num_processes", 4, "--parallelism_config_dp_shard_size", 2, "--main_process_port", free_port()]
     launcher = accelerate("multinode_fsdp", *more, "--machine_rank")
@@ -101,6 +104,7 @@ def test_the_first_lines_give_the_real_precision():
     assert "precision bf16" in launch(SCRIPT, *SHORT, "--mixed-precision", "bf16")
 
 
+@pytest.mark.long
 def test_the_installed_package_runs_without_a_checkout(tmp_path):
     """pip builds a wheel from a git URL, so this tests both."""
     source, target = tmp_path / "source", tmp_path / "installed"
@@ -171,3 +175,8 @@ tk.accelerator_settings(tk.LaunchOptions())
 print("offset", torch.empty(2**24).data_ptr() % 4096)
 """
     assert "offset 0\n" in command("python", "-c", program)  # torch otherwise starts 64 bytes into a page
+
+
+def test_forked_launches_begin_with_the_slow_imports_done(tmp_path):
+    (tmp_path / "probe.py").write_text("import sys\nprint('preloaded' in sys.modules, 'timm' in sys.modules)")
+    assert "True True" in launch(tmp_path / "probe.py")

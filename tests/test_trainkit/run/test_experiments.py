@@ -120,6 +120,7 @@ def test_a_fork_that_cannot_go_on_is_refused(parent, tmp_path, flags, cause):
     assert not (tmp_path / "fork").exists()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "script",
     [
@@ -187,6 +188,7 @@ def test_a_profile_has_three_steps_of_each_process(tmp_path):
         assert sum(event["name"] == "Optimizer.step#AdamW.step" for event in events) == 3
 
 
+@pytest.mark.long
 def test_a_notebook_gives_main_its_flags_and_its_code_is_never_the_same(tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path / "runtime"))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))

@@ -129,6 +129,7 @@ def test_files_that_go_or_come_during_a_run_cost_only_themselves(data, split, tm
     assert results(tmp_path / "run")["bad_images"] == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("part", "flags"), [(0, STREAMED), (1, STREAMED), (0, [])], ids=["read", "scored", "held"])
 def test_too_many_bad_images_end_every_process_and_the_advice_resumes(data, split, tmp_path, part, flags):
     words = [*CIFAR, "--data", data, *flags, "--eval-every", 4, "--log-dir", tmp_path / "run"]
@@ -177,6 +178,7 @@ def test_an_image_that_was_trained_on_is_never_scored_and_no_score_is_overwritte
     assert "choose another --output-dir" in refusal("train_cifar.py", *flags)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("script", ["train_var.py", "pretrain_imagegpt.py", "train_vqvae.py"])
 def test_a_run_needs_its_first_inputs_no_longer(script, tokenizer, tmp_path):
     start = tmp_path / "start"
@@ -317,6 +319,7 @@ def test_a_meaningless_length_is_named():
     assert "lower --wp" in launch("train_var.py", *short, "--wp", 1)
 
 
+@pytest.mark.long
 def test_a_long_log_is_cut_and_plotted_in_bounded_memory(tmp_path):
     def peak(lines):
         put(tmp_path / "metrics.jsonl", "".join(f'{{"step": {step}, "loss": 0.5}}\n' for step in range(lines)))

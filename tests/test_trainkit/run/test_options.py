@@ -75,6 +75,7 @@ def test_a_file_beats_smoke_and_a_flag_beats_the_file(monkeypatch, tmp_path):
     assert (options.n_layers, options.n_heads, options.hidden_size) == (3, 1, 32)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "command",
     [

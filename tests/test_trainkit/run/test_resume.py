@@ -83,6 +83,7 @@ def stopped(_at_step_nine, tmp_path):
     return shutil.copytree(_at_step_nine, tmp_path / "run")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("processes", [1, 4])
 def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, processes):
     whole, broken = tmp_path / "whole", tmp_path / "broken"

@@ -97,6 +97,7 @@ def test_a_cleaned_copy_beside_its_original_is_another_run(data, tmp_path):
     assert "resuming" not in output and "warning" not in output and len(list(tmp_path.glob("runs/*"))) == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "words",
     [

@@ -61,6 +61,7 @@ def sharded(tmp_path_factory):
     return run
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", RECIPES)
 def test_four_sharded_processes_train_log_and_save_as_one(sharded, name, tmp_path):
     launch(*RECIPES[name], "--grad-accum", 4, "--output-dir", tmp_path)
@@ -74,6 +75,7 @@ def test_four_sharded_processes_train_log_and_save_as_one(sharded, name, tmp_pat
     assert pictures[0] == pictures[1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["var", "gpt-muon"])
 def test_a_killed_run_resumes_to_the_same_bits(sharded, name, tmp_path):
     words = [*RECIPES[name], "--save-every", 2, "--output-dir", tmp_path]
@@ -83,6 +85,7 @@ def test_a_killed_run_resumes_to_the_same_bits(sharded, name, tmp_path):
     assert metrics(sharded(name)) == metrics(tmp_path)
 
 
+@pytest.mark.long
 def test_a_run_moves_from_fsdp_to_ddp_to_one_process_and_back(sharded, tmp_path):
     name = "gpt-muon"
     words = [*RECIPES[name], "--output-dir", tmp_path]
@@ -102,6 +105,7 @@ def test_the_samplers_and_transformers_load_the_models(sharded, tmp_path):
     torch.testing.assert_close(theirs.state_dict(), weights(sharded("gpt")), rtol=0, atol=0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["var", "gpt"])
 def test_a_trained_model_goes_on_in_bf16_with_accumulation_and_no_whole_gradients(sharded, name, tmp_path):
     source = shutil.copytree(sharded(name), tmp_path / "source")
