@@ -76,6 +76,10 @@ class Classifier(nn.Module):
         pairs = zip(self.heads, inputs.split([head.weight.shape[1] for head in self.heads], 1), strict=True)
         return torch.stack([F.linear(part, head.weight.flatten(1), head.bias) for head, part in pairs]).mean(0)
 
+    def example_inputs(self) -> tuple[Tensor]:
+        """A saved model keeps its logits for these, and loading compares them."""
+        return (self._example().byte(),)
+
     def features(self, images: Tensor) -> Tensor:
         """(b, d): what the head reads."""
         calls, _ = self._watch(self.heads, images)

@@ -4,8 +4,8 @@ Axes: b batch, t pixels, d width, h heads, e a head's width, k colours.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from models.pixels import to_pixels
-from models.sampling import draw
+from models.sampling import KVCache, draw, keep_top_k
 
 __all__ = ["MASKED_SHARE", "ImageGPT", "ImageGPTConfig"]
 
@@ -41,18 +41,27 @@ class ImageGPTConfig:
 
 
 def nearest_colours(images: Tensor, palette: Tensor) -> Tensor:
-    """(b, 3, side, side) pixels in [0, 255], and (k, 3) in [-1, 1] -> (b, t)."""
+    """(b, 3, side, side) pixels in [0, 255], and (k, 3) colours in [-1, 1] -> (b, t) tokens."""
+    all_pixels = rearrange(images, "b c y x -> (b y x) c")
     tokens = []
-    for pixels in rearrange(images, "b c y x -> (b y x) c").split(2**24 // len(palette)):
-        # Not a matrix product, which autocast or TF32 would round.
-        distances = palette.square().sum(1)
+    for pixels in all_pixels.split(2**24 // len(palette)):  # in parts, which bounds the memory
+        # The squared distance, less the pixel's own square, which is the same for every colour.
+        # It is not a matrix product, which autocast or TF32 would round.
+        distances = palette.square().sum(1)  # (k,), and then (pixels, k)
         for channel, centres in zip((pixels / 127.5 - 1).T, palette.T, strict=True):
             distances = torch.addcmul(distances, channel[:, None], centres, value=-2)
         tokens.append(distances.argmin(1))
     return torch.cat(tokens).view(len(images), -1)
 
 
+def quick_gelu(x: Tensor) -> Tensor:
+    """x sigmoid(1.702 x). Written with SiLU, it keeps one tensor fewer for the backward pass."""
+    return F.silu(1.702 * x) / 1.702
+
+
 class Block(nn.Module):
+    """GPT-2's block, with RMSNorm and QuickGELU."""
+
     def __init__(self, config: ImageGPTConfig) -> None:
         super().__init__()
         self.config = config
@@ -65,41 +74,36 @@ class Block(nn.Module):
 
         self.ln_1 = nn.RMSNorm(width, eps=1e-5)
         self.ln_2 = nn.RMSNorm(width, eps=1e-5)
-        self.qkv = linear(width, 3 * width, width**-0.5)
-        self.merge = linear(width, width, (width * config.n_layers) ** -0.5)
-        self.widen = linear(width, 4 * width, 0.02)
-        self.narrow = linear(4 * width, width, 0.02)
+        self.qkv = linear(width, 3 * width, std=width**-0.5)
+        self.merge = linear(width, width, std=(width * config.n_layers) ** -0.5)
+        self.widen = linear(width, 4 * width, std=0.02)
+        self.narrow = linear(4 * width, width, std=0.02)
 
-    def forward(self, x: Tensor, cache: Tensor | None = None, start: int = 0, mask: Tensor | None = None) -> Tensor:
-        """x: (b, t, d), either from position 0 or one position at `start`. cache: (2, b, h, all pixels, e).
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        """Sampling is bound by the number of calls, so it makes none here."""
+        return F.dropout(x, rate) if self.training else x
 
-        With `mask`, (1, 1, 1, all pixels), that one position reads the whole cache, and the mask hides what is to come.
-        """
+    def attend(self, x: Tensor, cache: KVCache | None, start: int, mask: Tensor | None) -> Tensor:
         config = self.config
-        qkv = rearrange(self.qkv(self.ln_1(x)), "b t (n h e) -> n b h t e", n=3, h=config.n_heads)
+        batch, length, _ = x.shape
+        qkv = self.qkv(x).view(batch, length, 3, config.n_heads, -1)  # (b, t, 3, h, e)
+        qkv = qkv.permute(2, 0, 3, 1, 4)  # (3, b, h, t, e)
         q, k, v = qkv.unbind()
         if cache is not None:
-            end = start + x.shape[1]
-            cache[:, :, :, start:end] = qkv[1:]
-            k, v = (cache[:, :, :, :end] if mask is None else cache).unbind()
-        dropout = config.attn_pdrop * self.training
-        y = F.scaled_dot_product_attention(
-            q, k, v, mask, dropout, is_causal=start == 0 and config.objective == "causal"
-        )
-        x = x + F.dropout(self.merge(rearrange(y, "b h t e -> b t (h e)")), config.resid_pdrop, self.training)
-        y = F.silu(1.702 * self.widen(self.ln_2(x))) / 1.702  # x sigmoid(1.702 x), keeping one tensor fewer
-        return x + F.dropout(self.narrow(y), config.mlp_pdrop, self.training)
+            k, v = cache.update(k, v, start)  # (b, h, the pixels so far, e)
 
-    def next_pixel(self, x: Tensor, cache: Tensor, position: int) -> Tensor:
-        """`forward` for (b, d) at one position, in as few calls as it takes, as on a CPU those are half of its time."""
-        qkv = self.qkv(self.ln_1(x)).view(len(x), 3, self.config.n_heads, -1).transpose(0, 1)
-        cache[:, :, :, position] = qkv[1:]
-        keys, values = cache.flatten(1, 2)[:, :, : position + 1].unbind()
-        queries = (qkv[0] * keys.shape[2] ** -0.5).view(len(keys), 1, -1)
-        scores = torch.bmm(queries, keys.mT)
-        x = x + self.merge(torch.bmm(scores.softmax(-1), values).view_as(x))
-        y = self.widen(self.ln_2(x))
-        return x + self.narrow((1.702 * y).sigmoid_().mul_(y))
+        # A single later position may see all that the cache returns.
+        is_causal = config.objective == "causal" and start == 0
+        dropout = config.attn_pdrop if self.training else 0.0
+        y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=is_causal)  # (b, h, t, e)
+        return self.merge(y.transpose(1, 2).flatten(2))  # (b, t, d)
+
+    def forward(self, x: Tensor, cache: KVCache | None = None, start: int = 0, mask: Tensor | None = None) -> Tensor:
+        """x: (b, t, d), from position 0. With a `cache`, it may instead be the one position at `start`."""
+        attended = self.attend(self.ln_1(x), cache, start, mask)
+        x = x + self.dropout(attended, self.config.resid_pdrop)
+        hidden = quick_gelu(self.widen(self.ln_2(x)))  # (b, t, 4 d)
+        return x + self.dropout(self.narrow(hidden), self.config.mlp_pdrop)
 
 
 class ImageGPT(nn.Module):
@@ -109,11 +113,13 @@ class ImageGPT(nn.Module):
         """Without a `palette` the colours are evenly spaced greys."""
         super().__init__()
         self.config = config
+        self.recompute = False  # activation checkpointing: keep each block's input only
         colours = config.n_clusters
         width = config.hidden_size
-        self.recompute = False  # activation checkpointing: keep each block's input only
-        greys = torch.linspace(-1, 1, colours)[:, None].repeat(1, 3)
-        self.register_buffer("palette", greys if palette is None else palette.float().contiguous())
+        if palette is None:
+            palette = torch.linspace(-1, 1, colours)[:, None].repeat(1, 3)
+        self.register_buffer("palette", palette.float().contiguous())
+
         self.wte = nn.Embedding(colours + 1, width)  # the last row is the start token, or stands for a hidden pixel
         self.wpe = nn.Embedding(config.image_size**2, width)
         self.h = nn.ModuleList(Block(config) for _ in range(config.n_layers))
@@ -132,31 +138,49 @@ class ImageGPT(nn.Module):
         colours = to_pixels(self.palette)
         return rearrange(colours[tokens], "b (y x) c -> b c y x", x=self.config.image_size)
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        """In a causal model, position i gets pixel i - 1, and position 0 the start token."""
+    def embed(self, tokens: Tensor, start: int = 0) -> Tensor:
+        """(b, t) -> (b, t - start, d). If causal, position i gets pixel i - 1, and position 0 the start token."""
+        end = tokens.shape[1]
         if self.config.objective == "causal":
             tokens = F.pad(tokens[:, :-1], (1, 0), value=self.config.n_clusters)
-        x = self.wte(tokens) + self.wpe.weight[: tokens.shape[1]]
+        x = self.wte(tokens[:, start:]) + self.wpe.weight[start:end]
         return F.dropout(x, self.config.embed_pdrop, self.training)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """(b, t) -> (b, t, k) logits. Those at position i predict token i, from the tokens before it.
+    def forward(self, tokens: Tensor, caches: Sequence[KVCache] | None = None, start: int = 0) -> Tensor:
+        """(b, t) -> (b, t - start, k) logits. Those at position i predict token i, from the tokens before it.
 
         With the BERT objective they predict it from all tokens, of which the hidden ones have the value k.
+
+        Args:
+            tokens: an image's first t.
+            caches: in sampling, one for each block.
+            start: the positions that they hold already: 0, or all but the last.
         """
-        x = self.embed(tokens)
-        for block in self.h:
-            x = checkpoint(block, x, use_reentrant=False) if self.recompute and self.training else block(x)
+        x = self.embed(tokens, start)
+        mask = None
+        if caches and caches[0].fixed_shapes and start > 0:
+            mask = x.new_zeros(1, 1, 1, caches[0].length)
+            mask[..., start + 1 :].fill_(-math.inf)
+
+        for index, block in enumerate(self.h):
+            if caches:
+                x = block(x, caches[index], start, mask)
+            elif self.recompute and self.training:
+                x = checkpoint(block, x, use_reentrant=False)
+            else:
+                x = block(x)
         return self.lm_head(self.ln_f(x))
 
     def features(self, tokens: Tensor) -> Tensor:
         """(b, t) -> (b, layers + 1, d): each block's normalised input, then the head's, averaged over the pixels."""
-        x = self.embed(tokens)
         means = []
-        for block in self.h:
-            means.append(block.get_submodule("ln_1")(x).mean(1))
-            x = block(x)
-        return torch.stack([*means, self.ln_f(x).mean(1)], 1).float()
+        norms = [*(block.get_submodule("ln_1") for block in self.h), self.ln_f]
+        # Hooks read them off `forward`, so that an edit there reaches the probe.
+        hooks = [norm.register_forward_hook(lambda _, __, output: means.append(output.mean(1))) for norm in norms]
+        self(tokens)
+        for hook in hooks:
+            hook.remove()
+        return torch.stack(means, 1).float()
 
     @torch.no_grad()  # under inference_mode, autocast would cast every weight again for each pixel
     def sample(
@@ -167,48 +191,34 @@ class ImageGPT(nn.Module):
         top_k: int = 0,
         fixed_shapes: bool | None = None,
     ) -> Tensor:
-        """Continue `prefix` (b, fewer than t) to whole images (b, t), in eval mode.
+        """Return whole images, as (b, t) tokens. It runs in eval mode, whichever mode the model is in.
 
-        noise: (b, t), uniform in [0, 1). It is all the randomness, so a row's result does not depend on the others.
-        With `fixed_shapes` every pixel attends to the whole cache, so that a GPU plans its kernels once. That is the
-        default except on a CPU, where reading the cache is most of the work.
+        Args:
+            noise: (b, t), uniform in [0, 1). It is all the randomness, so a row does not depend on the others.
+            prefix: (b, fewer than t) tokens to go on from.
+            temperature: below 1 favours likely colours.
+            top_k: sample from this many likeliest colours; 0 is all.
+            fixed_shapes: see `KVCache`. It is on except on a CPU, where reading the cache is most of the work.
         """
-        config = self.config
-        if config.objective != "causal":
+        if self.config.objective != "causal":
             raise ValueError("a model with the BERT objective predicts hidden pixels, and cannot sample images")
-        batch, length = noise.shape
-        known = 0 if prefix is None else prefix.shape[1]
-        training = self.training
-        self.eval()
-        tokens = torch.zeros(batch, length, dtype=torch.long, device=noise.device)
-        if prefix is not None:
-            tokens[:, :known] = prefix
-
-        x = self.embed(tokens[:, : known + 1])
-        dtype = self.lm_head(x[:, :1]).dtype  # what autocast makes of a layer's output
-        shape = (config.n_layers, 2, batch, config.n_heads, length, config.hidden_size // config.n_heads)
-        caches = noise.new_zeros(shape, dtype=dtype).unbind()
         if fixed_shapes is None:
             fixed_shapes = noise.device.type != "cpu"
-        hidden = noise.new_full((1, 1, 1, length), -math.inf, dtype=dtype)
+        batch, length = noise.shape
+        tokens = torch.zeros(batch, length, dtype=torch.long, device=noise.device)
+        known = 0
+        if prefix is not None:
+            known = prefix.shape[1]
+            tokens[:, :known] = prefix
 
-        blocks: list[Any] = list(self.h)
-        for block, cache in zip(blocks, caches, strict=True):
-            x = block(x, cache)
-        x = x[:, -1]
-
+        was_training = self.training
+        self.eval()
+        caches = [KVCache(length, fixed_shapes) for _ in self.h]
+        start = 0  # the first pass reads the whole prefix, and each later one a single pixel
         for position in range(known, length):
-            if position > known:
-                x = self.wte(tokens[:, position - 1]) + self.wpe.weight[position]
-                hidden[..., : position + 1].zero_()
-                for block, cache in zip(blocks, caches, strict=True):
-                    if fixed_shapes:
-                        x = block(x[:, None], cache, position, hidden)[:, 0]
-                    else:
-                        x = block.next_pixel(x, cache, position)
-            logits = self.lm_head(self.ln_f(x)).float() / temperature
-            if 0 < top_k < config.n_clusters:
-                logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -math.inf)
+            logits = self(tokens[:, : position + 1], caches, start)[:, -1]  # (b, k)
+            logits = keep_top_k(logits.float() / temperature, top_k)
             tokens[:, position] = draw(logits, noise[:, position])
-        self.train(training)
+            start = position + 1
+        self.train(was_training)
         return tokens

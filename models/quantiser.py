@@ -6,6 +6,7 @@ Axes: b batch, z a code's width, p the side of the finest map, l the tokens of a
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -60,9 +61,12 @@ class Quantised(NamedTuple):
 
 def refiner_indices(refiners: int, scales: int) -> list[int]:
     """The convolution of each scale. The official scales meet ties, which float64's rounding must settle this way."""
-    edge = 1 / 3 / refiners if refiners == 4 else 1 / 2 / refiners
+    edge = 1 / 2 / refiners
+    if refiners == 4:  # as in the official code
+        edge = 1 / 3 / refiners
     ticks = np.linspace(edge, 1 - edge, refiners)
-    return [int(np.abs(ticks - scale / max(1, scales - 1)).argmin()) for scale in range(scales)]
+    places = [scale / max(1, scales - 1) for scale in range(scales)]  # from 0 to 1, as the ticks are
+    return [int(np.abs(ticks - place).argmin()) for place in places]
 
 
 def averaging_weights(length: int, side: int) -> Tensor:
@@ -86,11 +90,16 @@ class Quantiser(nn.Module):
         self.register_buffer("ema_vocab_hit_SV", torch.zeros(scales, config.vocab_size))
         for side in config.patch_nums:
             self.register_buffer(f"averaging_{side}", averaging_weights(config.patch_nums[-1], side), persistent=False)
+
+        # The paper's phi_k: a convolution that refines each scale's enlarged codes.
         convs = [nn.Conv2d(config.z_channels, config.z_channels, 3, padding=1) for _ in range(shared or scales)]
         self.refiners = [convs[index] for index in refiner_indices(len(convs), scales)]
-        self.quant_resi: nn.Module = nn.ModuleList(convs)
-        if shared:
-            self.quant_resi = nn.ModuleDict({"qresi": convs[0]} if shared == 1 else {"qresi_ls": self.quant_resi})
+        if shared == 0:  # each kind of sharing has other names in the official weights
+            self.quant_resi: nn.Module = nn.ModuleList(convs)
+        elif shared == 1:
+            self.quant_resi = nn.ModuleDict({"qresi": convs[0]})
+        else:
+            self.quant_resi = nn.ModuleDict({"qresi_ls": nn.ModuleList(convs)})
         self.embedding = nn.Embedding(config.vocab_size, config.z_channels)
 
     def shrink(self, maps: Tensor, scale: int) -> Tensor:
@@ -101,8 +110,8 @@ class Quantiser(nn.Module):
         else:
             # Apple's MPS cannot pool to such a size. These are sums, as autocast or TF32 would round a matrix product.
             weights = self.get_buffer(f"averaging_{side}")
-            across = (maps[..., None, :] * weights).sum(-1)
-            means = (across[..., None, :, :] * weights[..., None]).sum(-2)
+            across = (maps[..., None, :] * weights).sum(-1)  # (b, z, p, side)
+            means = (across[..., None, :, :] * weights[..., None]).sum(-2)  # (b, z, side, side)
         return rearrange(means, "b z y x -> b (y x) z")
 
     def spread(self, vectors: Tensor, scale: int) -> Tensor:
@@ -116,37 +125,43 @@ class Quantiser(nn.Module):
 
     @torch.no_grad()
     def nearest(self, vectors: Tensor) -> Tensor:
-        codes = self.embedding.weight
+        """(..., z) -> (...) tokens."""
+        codes = self.embedding.weight  # (v, z)
         with full_precision(vectors.device):
             if self.config.using_znorm:
                 return F.linear(vectors, F.normalize(codes)).argmax(-1)
+            # The squared distance, less the vector's own square, which is the same for every code.
             return F.linear(vectors, -2 * codes, codes.square().sum(1)).argmin(-1)
 
     def forward(self, features: Tensor) -> Quantised:
-        """features: (b, z, p, p)."""
+        """The paper's Algorithm 1, on (b, z, p, p) features."""
         features = features.float()
         f_hat = torch.zeros_like(features)
         tokens = []
         residuals = []
         losses = []
         for scale in range(len(self.lengths)):
-            residuals.append(self.shrink((features - f_hat).detach(), scale))
-            tokens.append(self.nearest(residuals[-1]))
-            f_hat = f_hat + self.spread(self.embedding(tokens[-1]), scale)
-            commitment = F.mse_loss(f_hat.detach(), features)
-            losses.append(self.config.beta * commitment + F.mse_loss(f_hat, features.detach()))
+            residual = self.shrink((features - f_hat).detach(), scale)  # (b, this scale's tokens, z)
+            ids = self.nearest(residual)
+            f_hat = f_hat + self.spread(self.embedding(ids), scale)
+
+            commitment_loss = F.mse_loss(f_hat.detach(), features)  # moves the encoder towards the codes
+            codebook_loss = F.mse_loss(f_hat, features.detach())  # and the codes towards the encoder
+            losses.append(self.config.beta * commitment_loss + codebook_loss)
+            tokens.append(ids)
+            residuals.append(residual)
+
         straight_through = features + (f_hat - features).detach()
         return Quantised(torch.cat(tokens, 1), straight_through, torch.stack(losses).mean(), torch.cat(residuals, 1))
 
     def partial_sums(self, tokens: Tensor) -> list[Tensor]:
         """(b, l) -> f_hat after each scale."""
-        sums: list[Tensor] = []
-        for scale, ids in enumerate(tokens.split(self.lengths, 1)):
-            sums.append(self.spread(self.embedding(ids), scale) + (sums[-1] if sums else 0))
-        return sums
+        by_scale = tokens.split(self.lengths, 1)
+        return list(accumulate(self.spread(self.embedding(ids), scale) for scale, ids in enumerate(by_scale)))
 
     def teacher_input(self, tokens: Tensor) -> Tensor:
         """(b, l) -> (b, l less the first scale, z): at each scale, all that the coarser ones add up to."""
-        nothing = self.embedding(tokens[:, :0])  # the whole result when there is one scale
-        sums = self.partial_sums(tokens)[:-1]
-        return torch.cat([nothing, *(self.shrink(f_hat, scale) for scale, f_hat in enumerate(sums, 1))], 1)
+        inputs = [self.embedding(tokens[:, :0])]  # empty, and the whole result when there is one scale
+        for scale, f_hat in enumerate(self.partial_sums(tokens)[:-1], start=1):
+            inputs.append(self.shrink(f_hat, scale))
+        return torch.cat(inputs, 1)

@@ -28,12 +28,11 @@ class ResNetConfig:
 
 
 def norm_layer(kind: str, channels: int) -> nn.Module:
+    if kind == "batch":
+        return nn.BatchNorm2d(channels)
     # At least four channels to a group: the last stage can be a single pixel, and one value has no variance.
-    return (
-        nn.BatchNorm2d(channels)
-        if kind == "batch"
-        else nn.GroupNorm(math.gcd(32, max(1, channels // 4), channels), channels)
-    )
+    groups = math.gcd(32, max(1, channels // 4), channels)
+    return nn.GroupNorm(groups, channels)
 
 
 class Conv3x3(nn.Conv2d):
@@ -50,8 +49,12 @@ class Conv3x3(nn.Conv2d):
         side = x.shape[-1]
         if x.shape[-2] != side or side > self.stride[0]:
             return super().forward(x)
+
+        # The output is one pixel, so this is a linear layer over the taps that meet the input.
         taps = self.weight[:, :, 1 : 1 + side, 1 : 1 + side]
-        return F.linear(x.permute(0, 2, 3, 1).flatten(1), taps.permute(0, 2, 3, 1).flatten(1))[:, :, None, None]
+        taps = taps.permute(0, 2, 3, 1).flatten(1)  # (outputs, h w c)
+        pixels = x.permute(0, 2, 3, 1).flatten(1)  # (b, h w c)
+        return F.linear(pixels, taps)[:, :, None, None]  # (b, outputs, 1, 1)
 
 
 class Shortcut(nn.Conv2d):
@@ -69,6 +72,8 @@ class Shortcut(nn.Conv2d):
 
 
 class Block(nn.Module):
+    """The basic block: relu(x + F(x)), where F is two 3x3 convolutions."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, norm: str) -> None:
         super().__init__()
         self.conv1 = Conv3x3(inputs, outputs, stride)
@@ -81,7 +86,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.bn1(self.conv1(x)).relu_()
-        return self.bn2(self.conv2(y)).add_(self.downsample(x)).relu_()
+        y = self.bn2(self.conv2(y))
+        return y.add_(self.downsample(x)).relu_()  # in place, which saves two passes over memory
 
 
 class ResNet(nn.Module):
@@ -93,13 +99,16 @@ class ResNet(nn.Module):
         self.config = config
         width = config.width
         norm = config.norm
-        full_size = config.stem == "cifar"
         self.register_buffer("mean", 255 * torch.tensor(config.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(config.std).view(3, 1, 1), persistent=False)
 
-        self.conv1 = Conv3x3(3, width) if full_size else nn.Conv2d(3, width, 7, stride=2, padding=3, bias=False)
+        if config.stem == "cifar":
+            self.conv1: nn.Module = Conv3x3(3, width)
+            self.maxpool: nn.Module = nn.Identity()
+        else:
+            self.conv1 = nn.Conv2d(3, width, 7, stride=2, padding=3, bias=False)
+            self.maxpool = nn.MaxPool2d(3, stride=2, padding=1)
         self.bn1 = norm_layer(norm, width)
-        self.maxpool = nn.Identity() if full_size else nn.MaxPool2d(3, stride=2, padding=1)
 
         def stage(inputs: int, outputs: int, stride: int) -> nn.Module:
             return nn.Sequential(Block(inputs, outputs, stride, norm), Block(outputs, outputs, 1, norm))
@@ -118,5 +127,13 @@ class ResNet(nn.Module):
         warn_if_not_bytes(self, images)
         x = self.bn1(self.conv1((images - self.mean) / self.std))
         x = self.maxpool(x).relu()  # the same as pooling after the ReLU, on a quarter of the values
-        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+        x = self.layer1(x)  # (b, width, s, s), where s is the side after the stem
+        x = self.layer2(x)  # (b, 2 width, s / 2, s / 2)
+        x = self.layer3(x)  # (b, 4 width, s / 4, s / 4)
+        x = self.layer4(x)  # (b, 8 width, s / 8, s / 8)
         return self.fc(x.mean((2, 3)))
+
+    def example_inputs(self) -> tuple[Tensor]:
+        """A saved model keeps its logits for these, and loading compares them."""
+        side = self.config.image_size
+        return (torch.randint(256, (1, 3, side, side), dtype=torch.uint8),)

@@ -108,6 +108,11 @@ class SpeedNet(nn.Module):
         logits = self.fc(F.max_pool2d(x, x.shape[2:]).flatten(1)) / self.fc.in_features
         return logits + 0 * self.stem_bias.sum()  # DDP waits for every parameter's gradient
 
+    def example_inputs(self) -> tuple[Tensor]:
+        """A saved model keeps its logits for these, and loading compares them."""
+        side = self.config.image_size
+        return (torch.randint(256, (1, 3, side, side), dtype=torch.uint8),)
+
 
 def parameter_groups(model: SpeedNet, batch_size: int, momentum: float, decay: float) -> list[dict[str, Any]]:
     """For `Muon` and a mean loss. A group has `scale` times Muon's learning rate, `until` a share of the run."""

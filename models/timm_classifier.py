@@ -48,3 +48,8 @@ class TimmClassifier(nn.Module):
         pixels = (images - self.mean) / self.std
         # On a CPU, strided 1x1 convolutions can get wrong gradients with channels last: see Shortcut in resnet.py.
         return self.network(pixels.contiguous() if pixels.is_cpu else pixels)
+
+    def example_inputs(self) -> tuple[Tensor]:
+        """A saved model keeps its logits for these, and loading compares them."""
+        side = self.config.image_size
+        return (torch.randint(256, (1, 3, side, side), dtype=torch.uint8),)

@@ -5,6 +5,7 @@ Axes: b batch, l the tokens of all scales, n some of them, z a code's width.
 """
 
 from collections.abc import Sequence
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -18,8 +19,11 @@ TURNS = ((0, 2), (3, 1))  # by parity: one diagonal, and then the other
 WINDOW = 3  # tokens a side
 
 
-def turn_of(row: int, column: int, groups: int) -> int:
-    return TURNS[row % 2][column % 2] % groups
+def turn_of(scale: int, row: int, column: int, groups: int) -> int:
+    """The pass in which a token is sampled, counted over all scales."""
+    if scale == 0:
+        return 0
+    return groups * scale + TURNS[row % 2][column % 2] % groups
 
 
 class Groups(nn.Module):
@@ -35,23 +39,27 @@ class Groups(nn.Module):
         if count not in (1, 4):
             raise ValueError(f"a scale has 1 or 4 groups, not {count}")
         self.count = count
+        # With groups, an input is a window of the coarser scales' sum, and a window of the neighbours' codes.
         self.codes_per_input = 1 if count == 1 else 2 * WINDOW**2
-        places = [(scale, y, x) for scale, side in enumerate(patch_nums) for y in range(side) for x in range(side)]
-        turns = [count * scale + turn_of(y, x, count) if scale else 0 for scale, y, x in places]
-        self.lengths = [  # of each scale's groups
-            [turns.count(turn) for turn in range(count * scale, count * (scale + 1)) if turn in turns]
-            for scale in range(len(patch_nums))
-        ]
 
-        numbers = {place: number for number, place in enumerate(places)}
-        outside = len(places)
-        reach = range(-(WINDOW // 2), WINDOW // 2 + 1)
-        around = [[numbers.get((k, y + dy, x + dx), outside) for dy in reach for dx in reach] for k, y, x in places]
-        earlier = [
-            [other if other < outside and turns[other] < turn else outside for other in window]
-            for turn, window in zip(turns, around, strict=True)
-        ]
+        places = [(scale, y, x) for scale, side in enumerate(patch_nums) for y in range(side) for x in range(side)]
+        turns = [turn_of(scale, y, x, count) for scale, y, x in places]
         order = sorted(range(len(places)), key=turns.__getitem__)
+        self.lengths = []  # for each scale, the sizes of its groups
+        for scale in range(len(patch_nums)):
+            sizes = [turns.count(count * scale + group) for group in range(count)]
+            self.lengths.append([size for size in sizes if size])
+
+        position_of = {place: position for position, place in enumerate(places)}
+        outside = len(places)  # the position of a row of zeros, which `forward` appends
+        offsets = list(product(range(-(WINDOW // 2), WINDOW // 2 + 1), repeat=2))
+        around = []
+        earlier = []
+        for (scale, y, x), turn in zip(places, turns, strict=True):
+            window = [position_of.get((scale, y + dy, x + dx), outside) for dy, dx in offsets]
+            around.append(window)
+            earlier.append([other if other < outside and turns[other] < turn else outside for other in window])
+
         for name, values in dict(turns=turns, order=order, around=around, earlier=earlier).items():
             self.register_buffer(name, torch.tensor(values, device="cpu"), persistent=False)  # also in a meta model
 
@@ -62,8 +70,8 @@ class Groups(nn.Module):
         """
         if self.count == 1:
             return coarse[:, positions]
-        windows = F.pad(coarse, (0, 0, 0, 1))[:, self.around[positions]]
-        neighbours = F.pad(codes, (0, 0, 0, 1))[:, self.earlier[positions]]
+        windows = F.pad(coarse, (0, 0, 0, 1))[:, self.around[positions]]  # (b, n, 9, z)
+        neighbours = F.pad(codes, (0, 0, 0, 1))[:, self.earlier[positions]]  # (b, n, 9, z)
         return torch.cat([windows, neighbours], 2).flatten(2)
 
     def teacher_input(self, quantiser: Quantiser, tokens: Tensor) -> Tensor:

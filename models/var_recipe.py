@@ -32,6 +32,7 @@ class Schedule:
             raise ValueError(f"{self.kind} is not cos, exp, lin, lin0, lin00, or lin or hold with a number up to 1")
 
     def rate_ratio(self, step: int) -> float:
+        """The learning rate, as a share of its peak."""
         warmup = round(self.warmup)
         end = self.last
         if step < warmup:
@@ -41,13 +42,26 @@ class Schedule:
             return end + (1 - end) * (1 + math.cos(math.pi * done)) / 2
         if self.kind == "exp":
             return end ** (max(0, done - 0.15) / 0.85)
-        knee = PLATEAUS[self.kind] if self.kind in PLATEAUS else float(re.sub("^[a-z]+", "", self.kind))
-        at_knee = 1 if self.kind in PLATEAUS or self.kind.startswith("hold") else 1 - knee * (1 - end) / 2
+
+        # The other kinds are two straight lines, which meet at a knee.
+        knee, at_knee = self._knee()
         if done < knee:
             return 1 + (at_knee - 1) * done / knee
-        return end + (at_knee - end) * (1 - done) / (1 - knee) if knee < 1 else end
+        if knee == 1:
+            return end
+        return end + (at_knee - end) * (1 - done) / (1 - knee)
+
+    def _knee(self) -> tuple[float, float]:
+        """Its place as a share of the run after warm-up, and the ratio there."""
+        if self.kind in PLATEAUS:
+            return PLATEAUS[self.kind], 1
+        if self.kind.startswith("hold"):
+            return float(self.kind.removeprefix("hold")), 1
+        knee = float(self.kind.removeprefix("lin"))
+        return knee, 1 - knee * (1 - self.last) / 2  # half as steep as one straight line
 
     def weight_decay(self, step: int, first: float, last: float) -> float:
+        """A cosine from `first` to `last`."""
         return last + (first - last) * (1 + math.cos(math.pi * step / max(1, self.steps - 1))) / 2
 
     def stage(self, step: int, scales: int) -> int:
@@ -57,7 +71,8 @@ class Schedule:
             return scales - 1
         if step <= self.warmup:
             return self.first_stage
-        return self.first_stage + round((scales - 1 - self.first_stage) * (step - self.warmup) / (end - self.warmup))
+        later_scales = scales - 1 - self.first_stage
+        return self.first_stage + round(later_scales * (step - self.warmup) / (end - self.warmup))
 
     def newest_weight(self, step: int, scales: int) -> float:
         """The factor on the loss of that scale. Found by bisection, so that a resumed run needs no counter."""
@@ -101,9 +116,11 @@ def objective(losses: Tensor, lengths: list[int], stage: int, newest_weight: flo
 @torch.no_grad()
 def image_metrics(losses: Tensor, correct: Tensor, lengths: list[int]) -> dict[str, Tensor]:
     """Each image's loss and percent correct: over all its tokens, by scale, and as "tail" over the last scale."""
+    # Progressive training has only the first scales.
+    trained = [length for scale, length in enumerate(lengths) if sum(lengths[:scale]) < losses.shape[1]]
     figures = {}
     for name, values in {"L": losses, "acc": 100.0 * correct}.items():
-        scales = values.split([length for k, length in enumerate(lengths) if sum(lengths[:k]) < values.shape[1]], 1)
+        scales = values.split(trained, 1)
         figures[f"{name}_mean"] = values.mean(1)
         figures |= {f"{name}/scale_{index}": scale.mean(1) for index, scale in enumerate(scales)}
         if len(scales) == len(lengths):

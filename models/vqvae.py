@@ -1,9 +1,11 @@
 """VAR's tokenizer (Tian et al. 2024, arXiv 2404.02905), under the official parameter names.
 
-Axes: b batch, c channels, y and x a map's rows and columns, l the tokens of all scales.
+Axes: b batch, c channels, y and x a map's rows and columns, z a code's width, p the finest map's side,
+l the tokens of all scales.
 """
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -19,7 +21,10 @@ __all__ = ["VQVAE"]
 
 
 def norm(channels: int) -> nn.GroupNorm:
-    return nn.GroupNorm(32 if channels % 32 == 0 else math.gcd(channels, 4), channels, eps=1e-6)
+    groups = 32  # the official count, which narrow tokenizers cannot have
+    if channels % groups:
+        groups = math.gcd(channels, 4)
+    return nn.GroupNorm(groups, channels, eps=1e-6)
 
 
 def conv(inputs: int, outputs: int) -> nn.Conv2d:
@@ -41,6 +46,8 @@ class Residual(nn.Module):
 
 
 class Attention(nn.Module):
+    """One head, over all places of a map."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = norm(width)
@@ -59,7 +66,8 @@ class Level(nn.Module):
     def __init__(self, inputs: int, width: int, blocks: int, attention: bool, resize: str | None) -> None:
         super().__init__()
         self.resize = resize
-        self.block = nn.ModuleList(Residual(width if index else inputs, width) for index in range(blocks))
+        input_widths = [inputs] + [width] * (blocks - 1)
+        self.block = nn.ModuleList(Residual(each, width) for each in input_widths)
         self.attn = nn.ModuleList(Attention(width) if attention else nn.Identity() for _ in range(blocks))
         if resize == "down":
             self.downsample = nn.ModuleDict({"conv": nn.Conv2d(width, width, 3, stride=2)})
@@ -70,8 +78,10 @@ class Level(nn.Module):
         for block, attention in zip(self.block, self.attn, strict=True):
             x = attention(block(x))
         if self.resize == "down":
-            return self.downsample["conv"](F.pad(x, (0, 1, 0, 1)))
-        return self.upsample["conv"](F.interpolate(x, scale_factor=2)) if self.resize else x
+            x = self.downsample["conv"](F.pad(x, (0, 1, 0, 1)))  # (b, c, y / 2, x / 2)
+        elif self.resize == "up":
+            x = self.upsample["conv"](F.interpolate(x, scale_factor=2))  # (b, c, 2 y, 2 x)
+        return x
 
 
 def middle(width: int) -> nn.Sequential:
@@ -86,19 +96,21 @@ class Encoder(nn.Module):
     def __init__(self, config: VQVAEConfig) -> None:
         super().__init__()
         widths = [config.ch * factor for factor in config.ch_mult]
-        last = len(config.ch_mult) - 1
+        blocks = config.num_res_blocks
         self.conv_in = conv(3, config.ch)
         self.down = nn.Sequential()
-        for index, (inputs, width) in enumerate(zip([config.ch, *widths], widths, strict=False)):
-            self.down.append(
-                Level(inputs, width, config.num_res_blocks, index == last, "down" if index < last else None)
-            )
+        *finer, coarsest = pairwise([config.ch, *widths])  # each level's input width and its own
+        for inputs, width in finer:
+            self.down.append(Level(inputs, width, blocks, attention=False, resize="down"))
+        self.down.append(Level(*coarsest, blocks, attention=True, resize=None))
         self.mid = middle(widths[-1])
         self.norm_out = norm(widths[-1])
         self.conv_out = conv(widths[-1], config.z_channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv_out(F.silu(self.norm_out(self.mid(self.down(self.conv_in(x))))))
+        x = self.conv_in(x)  # (b, ch, side, side)
+        x = self.mid(self.down(x))  # (b, the last width, p, p)
+        return self.conv_out(F.silu(self.norm_out(x)))  # (b, z, p, p)
 
 
 class Decoder(nn.Module):
@@ -110,15 +122,16 @@ class Decoder(nn.Module):
         self.mid = middle(widths[-1])
         self.up = nn.ModuleList()  # from fine to coarse, so it runs backwards
         for index, (inputs, width) in enumerate(zip([*widths[1:], widths[-1]], widths, strict=True)):
-            self.up.append(Level(inputs, width, config.num_res_blocks + 1, index == last, "up" if index else None))
+            resize = "up" if index > 0 else None
+            self.up.append(Level(inputs, width, config.num_res_blocks + 1, attention=index == last, resize=resize))
         self.norm_out = norm(widths[0])
         self.conv_out = conv(widths[0], 3)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.mid(self.conv_in(x))
+        x = self.mid(self.conv_in(x))  # (b, the last width, p, p)
         for level in reversed(self.up):
             x = level(x)
-        return self.conv_out(F.silu(self.norm_out(x)))
+        return self.conv_out(F.silu(self.norm_out(x)))  # (b, 3, side, side)
 
 
 class VQVAE(nn.Module):
@@ -126,17 +139,27 @@ class VQVAE(nn.Module):
         super().__init__()
         self.config = config
         width = config.z_channels
-        self.encoder = light_encoder(config) if config.light else Encoder(config)
-        self.decoder = light_decoder(config) if config.light else Decoder(config)
-        self.quantize = Quantiser(config)
-        self.quant_conv = nn.Identity() if config.light else conv(width, width)
-        self.post_quant_conv = nn.Identity() if config.light else conv(width, width)
+        if config.light:
+            self.encoder: nn.Module = light_encoder(config)
+            self.decoder: nn.Module = light_decoder(config)
+            self.quantize = Quantiser(config)
+            self.quant_conv: nn.Module = nn.Identity()
+            self.post_quant_conv: nn.Module = nn.Identity()
+        else:
+            self.encoder = Encoder(config)
+            self.decoder = Decoder(config)
+            self.quantize = Quantiser(config)
+            self.quant_conv = conv(width, width)
+            self.post_quant_conv = conv(width, width)
 
-    def encode(self, images: Tensor) -> Quantised:
-        """images: (b, 3, side, side), pixels in [0, 255] of any dtype."""
+    def features(self, images: Tensor) -> Tensor:
+        """(b, 3, side, side) pixels in [0, 255], of any dtype -> (b, z, p, p)."""
         if images.device.type != "cpu":
             images = images.contiguous()  # a GPU's group norm would convert channels-last back in every layer
-        return self.quantize(self.quant_conv(self.encoder(images / 127.5 - 1)))
+        return self.quant_conv(self.encoder(images / 127.5 - 1))
+
+    def encode(self, images: Tensor) -> Quantised:
+        return self.quantize(self.features(images))
 
     def decode(self, f_hat: Tensor) -> Tensor:
         """(b, z, p, p) -> (b, 3, side, side), about [-1, 1] and not clamped."""
@@ -159,11 +182,31 @@ class VQVAE(nn.Module):
         """(b, z, p, p) -> (b, 3, side, side) uint8."""
         return to_pixels(self.decode(f_hat))
 
+    def example_inputs(self) -> tuple[Tensor, Tensor]:
+        """For `smooth_forward`: an image, which is a small one if the tokenizer is large, and the tokens of another."""
+        config = self.config
+        side = min(config.image_size, max(64, 2 * config.stride))
+        image = torch.randint(256, (1, 3, side, side), dtype=torch.uint8)
+        return image, torch.randint(config.vocab_size, (1, sum(self.quantize.lengths)))
+
+    def smooth_forward(self, images: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
+        """Each part's output, by which a saved model is checked. In `forward`, rounding can choose another code."""
+        features = self.features(images)
+        side = features.shape[-1]
+        f_hat = self.quantize.partial_sums(tokens)[-1]
+        decoded = self.decode(f_hat[:, :, :side, :side])
+
+        vectors = rearrange(features, "b z y x -> b (y x) z")
+        nearest = self.quantize.embedding(self.quantize.nearest(vectors))
+        distances = (vectors - nearest).norm(dim=-1)  # which are equal for two codes that tie
+        return features, decoded, distances, self.quantize.teacher_input(tokens)
+
 
 def infer_config(state: dict[str, Any]) -> VQVAEConfig:
     """The settings that a bare state dict implies. It does not hold the scales."""
 
     def count(pattern: str) -> int:
+        """How many numbered tensors have a name of this pattern."""
         return next(index for index in range(len(state)) if pattern.format(index) not in state)
 
     ch = len(state["encoder.conv_in.weight"])
@@ -172,5 +215,10 @@ def infer_config(state: dict[str, Any]) -> VQVAEConfig:
     factors = tuple(len(state[f"encoder.down.{level}.block.0.conv1.weight"]) // ch for level in levels)
     shared = count("quantize.quant_resi.qresi_ls.{}.weight") or int("quantize.quant_resi.qresi.weight" in state)
     return VQVAEConfig(
-        codes, width, ch, factors, count("encoder.down.0.block.{}.conv1.weight"), share_quant_resi=shared
+        vocab_size=codes,
+        z_channels=width,
+        ch=ch,
+        ch_mult=factors,
+        num_res_blocks=count("encoder.down.0.block.{}.conv1.weight"),
+        share_quant_resi=shared,
     )

@@ -49,6 +49,7 @@ from trainkit.tasks.classification import (
     some_of_each,
     starting_model,
 )
+from trainkit.tasks.imagegpt import check_palette
 from trainkit.tasks.imagegpt_classifier import add_pixel_head, pretraining_loss
 
 # Shares of a typical weight: Adam moves a weight by about the learning rate, and one model's are 15 times another's.
@@ -94,6 +95,7 @@ class Options(tk.TrainOptions):
     ema: float = option(0.0, "score and save a running mean of the weights, with this decay", low=0, high=0.99999)
     balance: bool = option(False, "weigh the loss so that every class counts the same")
     pretraining_loss: float = option(0.0, "for an ImageGPT, the weight of its own objective; the paper has 1", low=0)
+    keep_palette: bool = option(False, "use an ImageGPT's palette even if it suits --data badly", free=True)
     val_batch_size: int = option(64, "images per evaluation batch, over all processes", low=1, free=True)
     eval_only: bool = option(False, "train nothing: score the model of --model or --output-dir", free=True)
     predict: str | None = option(None, "train nothing: classify this folder's images into a CSV", free=True)
@@ -222,6 +224,9 @@ def train(accelerator: Accelerator, options: Options) -> None:
     else:
         source = starting_model(options.init_from, options.image_size, options.smoke)
     data = tk.load_splits(accelerator, options, labelled=True, several_labels=True, **source.framing)
+    if source.preprocessing.palette and not (resumed or options.keep_palette):
+        way = "train on this data first, with pretrain_imagegpt.py --init-from and --refit-palette"
+        tk.on_main(accelerator, check_palette, torch.tensor(source.preprocessing.palette), data.train, way)
     labels = label_names(data)  # empty unless an image may have several, each of which then gets a logit
     several = bool(labels)
     matrix = None

@@ -58,6 +58,7 @@ CLEARING = 1e-3  # weight of the penalty on haze
 class Options(tk.TrainOptions):
     omitted = NOT_FOR_VIEWS
     data: str = option("scene", "a folder with a transforms.json, a COLMAP model or a dataset.json", "--data_path")
+    model_class: str | None = tk.class_option("a network of your own, in place of Planes")
     image_size: int = option(256, "larger views are shrunk until their longer side is this", low=1, high=8192)
     batch_size: int = option(4096, "rays per optimiser step, over all processes", "--rays", low=1)
     max_steps: int | None = common("max_steps", 1000, "--fit-steps")
@@ -131,15 +132,17 @@ def main(argv: list[str] | None = None) -> None:
         raise tk.UserError("--depth-weight needs sparse points: give --sparse-points, or leave it out")
     points = train_depths.points if train_depths else None
     stage = find_stage(capture.fitted, options.centre, options.up, options.box_size, options.scene, points)
-    config = PlanesConfig(**asdict(stage), resolution=options.resolution, samples=options.samples)
+    kind = tk.load_class(options.model_class, Planes)
+    config_kind = tk.config_class(kind, PlanesConfig)
+    config = config_kind(**asdict(stage), resolution=options.resolution, samples=options.samples)
     # Weights mean something only on the stage where they were fitted.
-    if resumed := tk.resumed_config(options, PlanesConfig):
-        model = Planes(resumed)
+    if resumed := tk.resumed_config(options, config_kind):
+        model = kind(resumed)
     elif options.init_from:
-        model = tk.load_model(options.init_from, Planes)
+        model = tk.load_model(options.init_from, kind)
         tk.say("note: --init-from brings its own box, --resolution and --samples")
     else:
-        model = Planes(config)
+        model = kind(config)
     pixels = rays_of(capture.fitted, model.config, accelerator.device, masked=True)
     depth_rays = train_depths.on(model.config, accelerator.device) if train_depths else None
     train = GuidedRays(pixels, depth_rays)

@@ -36,6 +36,8 @@ from trainkit.tasks.meta import (
     counts_that_fit,
     draw_episodes,
     is_data_of,
+    learner_class,
+    learner_of_run,
     overridden,
     overrules_folder,
     plot_episode,
@@ -59,6 +61,7 @@ class Options(tk.DataOptions):
     output_dir: str | None = common("output_dir", None, "-l")
     data: str = common("data", "")
     max_device_gib: float = common("max_device_gib", 16.0)
+    model_class: str | None = tk.class_option("the learner that the run trained, if that is your own")
     episodes: int | None = option(None, "how many to score; by default the run's eval_iters x eval_batch_size", low=1)
     meta_test: bool = option(False, "also score the meta-test classes, and give the gap")
     forgetting: bool = option(False, "also score each task after each later one, which takes longer")
@@ -211,20 +214,23 @@ def main(argv: list[str] | None = None) -> None:
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
     folder = tk.output_folder(accelerator, options)
+    own_class = tk.load_class(options.model_class)
     if options.smoke and not any(folder.glob("*")):
-        tk.say("note: --smoke without a run scores an untrained prototypical network")
-        weights = build_learner(typed(MetaConfig, UNTRAINED)).state_dict()
+        kind = learner_class(UNTRAINED, own_class)
+        tk.say(f"note: --smoke without a run scores an untrained {kind.__name__}")
+        weights = kind(typed(tk.config_class(kind, MetaConfig), UNTRAINED)).state_dict()
         saved = SavedRun(UNTRAINED, weights, step=0, stored={"options": {}})
     elif options.output_dir:
         saved = read_run(folder, options.allow_unfinished)
+        kind = learner_of_run(folder, saved, own_class)
     else:
         raise tk.UserError("give -l: the folder of the run to score")
 
     # The learner
     merged = scoring_config(options, saved.config)
-    config = typed(MetaConfig, merged)
+    config = typed(tk.config_class(kind, MetaConfig), merged)
     recipe = typed(Recipe, merged)
-    net = build_learner(config, saved.weights).to(accelerator.device).eval()
+    net = build_learner(config, saved.weights, kind).to(accelerator.device).eval()
     episodes = options.episodes or recipe.eval_iters * recipe.eval_batch_size
     batch_size = options.batch_size or recipe.eval_batch_size
     micro_batch = math.ceil(batch_size / (options.grad_accum or recipe.num_bites))

@@ -29,7 +29,15 @@ import trainkit as tk
 from models.imagegpt import MASKED_SHARE, ImageGPT, ImageGPTConfig
 from models.muon import MuonAdamW, held_then_linear
 from trainkit import common, option
-from trainkit.tasks.imagegpt import fit_palette, load_imagegpt, read_palette, save_imagegpt
+from trainkit.tasks.imagegpt import (
+    check_palette,
+    check_sampling,
+    fit_palette,
+    load_imagegpt,
+    read_palette,
+    replace_palette,
+    save_imagegpt,
+)
 
 SHAPE = ("image_size", "n_clusters", "hidden_size", "n_layers", "n_heads", "objective")
 DROPOUTS = ("embed_pdrop", "attn_pdrop", "resid_pdrop", "mlp_pdrop")
@@ -42,6 +50,7 @@ FINE_TUNING = 0.1  # of those two rates, for weights that are trained already
 class Options(tk.TrainOptions):
     config: str | None = option(None, "laptop (the defaults), xs, s, m, l, or a YAML file of options", free=True)
     init_from: str | None = option(None, "a run, a transformers folder or a hub id; it brings its shape and palette")
+    model_class: str | None = tk.class_option("a network of your own, in place of ImageGPT")
     image_size: int = common("image_size", 16, "--n-pixels")
     batch_size: int = common("batch_size", 32)
     epochs: float = common("epochs", 1.0)
@@ -50,6 +59,8 @@ class Options(tk.TrainOptions):
     n_clusters: int = option(32, "colours in the palette", low=2, high=2**15 - 1)
     clusters: str | None = option(None, "a (colours, 3) .npy palette; by default k-means fits one", first=True)
     clusters_range: Literal["unit", "signed", "bytes"] | None = option(None, "its values: [0, 1], [-1, 1] or [0, 255]")
+    refit_palette: bool = option(False, "fit a palette to --data, in place of that of --init-from")
+    keep_palette: bool = option(False, "use that of --init-from or --clusters even if it suits --data badly", free=True)
     hidden_size: int = option(64, "the model's width", low=1, high=2**14)
     n_layers: int = option(4, "transformer blocks", low=1, high=1000)
     n_heads: int = option(2, "attention heads; must divide the width", low=1)
@@ -86,6 +97,8 @@ def read_options(argv: list[str] | None) -> Options:
         options.cpu = True
     if len(options.betas) != 2:
         raise tk.UserError(f"--betas takes two numbers, not {len(options.betas)}")
+    if options.refit_palette and (options.keep_palette or not options.init_from):
+        raise tk.UserError("--refit-palette replaces the palette of --init-from: give that, and not --keep-palette")
     return options
 
 
@@ -93,9 +106,16 @@ def is_file(config: str | None) -> bool:
     return Path(config or "").expanduser().is_file()
 
 
+def model_classes(options: Options) -> tuple[type[ImageGPT], type[ImageGPTConfig]]:
+    """The network and its config: those that this script imports, unless --model-class names another."""
+    kind = tk.load_class(options.model_class, ImageGPT)
+    return kind, tk.config_class(kind, ImageGPTConfig)
+
+
 def with_shape_of_source(options: Options, init_from: str) -> Options:
     """The shape follows from --init-from, and a flag or a named --config must agree with it."""
-    source = tk.resumed_config(options, ImageGPTConfig) or load_imagegpt(init_from).config
+    kind, config_kind = model_classes(options)
+    source = tk.resumed_config(options, config_kind) or load_imagegpt(init_from, kind).config
     shape = {name: getattr(source, name) for name in SHAPE}
     has_named_shape = options.config and not is_file(options.config) and not options.smoke
     if has_named_shape:
@@ -139,17 +159,27 @@ def complete_options(options: Options) -> Options:
 def build_model(accelerator: Accelerator, options: Options, images: tk.ImageSet) -> ImageGPT:
     shape = {name: getattr(options, name) for name in SHAPE}
     dropouts = {name: getattr(options, name) for name in DROPOUTS}
-    if resumed := tk.resumed_config(options, ImageGPTConfig):
-        return ImageGPT(resumed)  # the checkpoint has the weights and the palette
+    kind, config_kind = model_classes(options)
+    if resumed := tk.resumed_config(options, config_kind):
+        return kind(resumed)  # the checkpoint has the weights and the palette
+
     if options.init_from:
-        return load_imagegpt(options.init_from, **dropouts).train()
+        model = load_imagegpt(options.init_from, kind, **dropouts).train()
+        if options.refit_palette:
+            replace_palette(model, tk.on_main(accelerator, fit_palette, images, options.n_clusters, True))
+        elif not options.keep_palette:
+            tk.on_main(accelerator, check_palette, model.palette, images, "add --refit-palette")
+        return model
+
     if tk.resumed_run(options):
         palette = None  # the checkpoint has it
     elif options.clusters:
         palette = read_palette(options.clusters, options.clusters_range, options.n_clusters)
+        if not options.keep_palette:
+            tk.on_main(accelerator, check_palette, palette, images, "leave --clusters out")
     else:
         palette = tk.on_main(accelerator, fit_palette, images, options.n_clusters)
-    return ImageGPT(ImageGPTConfig(**shape, **dropouts), palette)
+    return kind(config_kind(**shape, **dropouts), palette)
 
 
 def build_optimizer(options: Options, model: ImageGPT) -> torch.optim.Optimizer:
@@ -206,6 +236,7 @@ def draw_samples(accelerator: Accelerator, options: Options, model: ImageGPT) ->
     first = share * accelerator.process_index
     noise = tk.sample_noise(options.seed, range(first, first + share), options.image_size**2)
     with accelerator.autocast():
+        check_sampling(model)  # an edit can break the key-value cache
         tokens = model.sample(noise.to(accelerator.device))
     return model.paint(accelerator.gather(tokens)[: options.samples])
 
@@ -225,7 +256,7 @@ def main(argv: list[str] | None = None) -> None:
     # Model and optimiser
     with tk.building(accelerator):
         model = build_model(accelerator, options, data.train)
-    tk.shard(accelerator, model, blocks=model.h, methods=["sample", "next_pixel"])
+    tk.shard(accelerator, model, blocks=model.h)
     model.recompute = options.activation_checkpointing
     optimizer = build_optimizer(options, model)
 

@@ -25,13 +25,15 @@ from tqdm import tqdm
 import trainkit as tk
 from models.imagegpt import ImageGPT
 from trainkit import option
-from trainkit.tasks.imagegpt import model_to_use
+from trainkit.tasks.imagegpt import check_palette, model_to_use
 
 
 @dataclass
 class Options(tk.DataOptions):
     omitted = ("image_size", "unseen_data")
     model: str | None = option(None, "a run, a transformers folder or a hub id", "--init-from")
+    model_class: str | None = tk.class_option("the network that it was trained with, if that is your own")
+    keep_palette: bool = option(False, "use the model's palette even if it suits --data badly", free=True)
     untrained: bool = option(False, "probe fresh weights of the same shape and palette, as a baseline")
     train_images: int | None = option(None, "use only this many training images", low=2)
     l2: float = option(1.0, "the weight of the regression's penalty, against the summed loss", above=0)
@@ -58,9 +60,10 @@ def main(argv: list[str] | None = None) -> None:
     options = tk.parse_options(Options, dict(data="digits"), argv=argv)
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
-    model = model_to_use(options.model, options.smoke)
+    kind = tk.load_class(options.model_class, ImageGPT)
+    model = model_to_use(options.model, options.smoke, kind)
     if options.untrained:
-        model = ImageGPT(model.config, model.palette).eval()
+        model = kind(model.config, model.palette).eval()
     model.to(accelerator.device)
     side = model.config.image_size
 
@@ -68,6 +71,9 @@ def main(argv: list[str] | None = None) -> None:
     record = tk.read_record(options.model)
     options = tk.with_preset(options, {"white_level": record.white_level, "bands": record.bands})
     data = tk.load_splits(accelerator, options, side, labelled=True, resample=Resampling.BILINEAR)
+    if options.model and not options.keep_palette:
+        way = "train on this data first, with pretrain_imagegpt.py --init-from and --refit-palette"
+        tk.on_main(accelerator, check_palette, model.palette, data.train, way)
     test_images = tk.drop_unreadable(accelerator, options, data.val)
     train_images = data.train
     if options.train_images:

@@ -60,6 +60,7 @@ MESH_OPTIONS = ("surface", "faces", "texture_size", "data")
 class Options(tk.LaunchOptions):
     omitted = ("seed",)
     model: str | None = option(None, "a run, or its model or best folder", "--init-from")
+    model_class: str | None = tk.class_option("the network that it was trained with, if that is your own")
     image_size: int = option(192, "side of a frame in pixels", "--size", low=1, high=2048)
     frames: int = option(36, "in the orbit", low=1, high=1000)
     orbit: Literal["sway", "turn"] | None = option(None, "by default as far around as the cameras went")
@@ -108,13 +109,16 @@ def read_options(argv: list[str] | None) -> Options:
     return options
 
 
-def load(options: Options) -> Planes | Triplane | PhotoToPlanes:
+def load(options: Options) -> Any:
+    if options.model and options.model_class:
+        return tk.load_model(options.model, tk.load_class(options.model_class))
     if options.model:
-        return tk.load_model(options.model, Planes, Triplane, PhotoToPlanes)  # type: ignore[return-value]
+        return tk.load_model(options.model, Planes, Triplane, PhotoToPlanes)
     if not options.smoke:
         raise tk.UserError("give --model: a run of fit_triplane.py or train_triplane.py, or a fit of smoke_triplane.py")
     tk.say("note: --smoke without --model uses an untrained model")
-    return Planes(PlanesConfig(resolution=16, samples=16))
+    kind = tk.load_class(options.model_class, Planes)
+    return kind(tk.config_class(kind, PlanesConfig)(resolution=16, samples=16))
 
 
 def make_mesh(options: Options, scene: Scene, saved: SavedCameras | None, device: torch.device, path: Path) -> dict:
@@ -205,7 +209,7 @@ def main(argv: list[str] | None = None) -> None:
     results: dict[str, Any] = {"frames": options.frames}
 
     # A fitted scene
-    if not isinstance(model, PhotoToPlanes):
+    if not hasattr(model, "cast"):  # it is no PhotoToPlanes, nor a copy of one
         if options.photo:
             raise tk.UserError("--photo needs a model of train_triplane.py, and this is a fit of one scene")
         scene = scene_of(model, None if options.orbit is None else options.orbit == "turn")

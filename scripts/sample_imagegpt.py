@@ -21,7 +21,7 @@ from tqdm import tqdm
 import trainkit as tk
 from models.imagegpt import ImageGPT
 from trainkit import option
-from trainkit.tasks.imagegpt import model_to_use
+from trainkit.tasks.imagegpt import check_sampling, model_to_use
 from trainkit.tasks.samples import UNFINISHED, add_samples, finish_samples, resume_samples
 
 GRID_ROWS = 16
@@ -30,6 +30,7 @@ GRID_ROWS = 16
 @dataclass
 class Options(tk.LaunchOptions):
     model: str | None = option(None, "a run, a transformers folder or a hub id", "--init-from")
+    model_class: str | None = tk.class_option("the network that it was trained with, if that is your own")
     samples: int = option(8, "images to generate; with --complete, for each of yours", "--num-samples", low=1)
     complete: str | None = option(None, "an image file, or a folder of them, to complete")
     keep: float = option(0.5, "with --complete, the share of rows that the model is shown", low=0, high=1)
@@ -64,13 +65,16 @@ def main(argv: list[str] | None = None) -> None:
     options = tk.parse_options(Options, dict(samples=16), argv=argv)
     accelerator = Accelerator(**tk.accelerator_settings(options))
     tk.start_job(accelerator, options)
-    model = model_to_use(options.model, options.smoke).to(accelerator.device)
+    kind = tk.load_class(options.model_class, ImageGPT)
+    model = model_to_use(options.model, options.smoke, kind).to(accelerator.device)
     if model.config.objective == "bert":
         raise tk.UserError(f"{options.model} has the BERT objective, and cannot sample images: give a causal model")
     if options.model and not model.lm_head.weight.any():
         raise tk.UserError(
             f"{options.model} cannot sample: first train its head, with pretrain_imagegpt.py --init-from"
         )
+    with accelerator.autocast():
+        check_sampling(model)  # an edit can break the key-value cache
     side = model.config.image_size
     each = options.samples
 

@@ -26,7 +26,15 @@ from models.var_sampling import Sampling, kept_tokens, sample
 from models.vqvae import VQVAE
 from trainkit import option
 from trainkit.tasks.samples import UNFINISHED, add_samples, finish_samples, resume_samples
-from trainkit.tasks.var import SMOKE_TOKENIZER, find_tokenizer, is_training_checkpoint, load_var, stored_sampling
+from trainkit.tasks.var import (
+    SMOKE_TOKENIZER,
+    check_codes,
+    check_sampling,
+    find_tokenizer,
+    is_training_checkpoint,
+    load_var,
+    stored_sampling,
+)
 
 GRID_IMAGES = 100
 OUTPUTS = ("samples", "samples.npz", "grid.png", "results.json", UNFINISHED)
@@ -36,6 +44,8 @@ OUTPUTS = ("samples", "samples.npz", "grid.png", "results.json", UNFINISHED)
 class Options(tk.LaunchOptions):
     model: str | None = option(None, "a run of train_var.py, var_d16.pth or ar-ckpt-last.pth", "--init-from")
     vae: str | None = option(None, "by default the model's own tokenizer, or else the official one", "--tokenizer")
+    model_class: str | None = tk.class_option("the transformer that --model was trained with, if that is your own")
+    tokenizer_class: str | None = tk.class_option("the same for the tokenizer")
     samples: int = option(40, "images to generate; with --inpaint, for each of yours", "--num-samples", low=1)
     classes: list[str] = option([], "names, numbers, or none; by default all, and none with --inpaint", "--labels")
     trained_classes: list[str] = option([], "of an upstream checkpoint of your own data: their count, or their names")
@@ -82,19 +92,24 @@ def read_options(argv: list[str] | None) -> Options:
 
 
 def load_models(options: Options) -> tuple[VAR, VQVAE]:
+    kind = tk.load_class(options.model_class, VAR)
     if options.model:
-        model = load_var(options.model)
+        model = load_var(options.model, kind)
     elif options.smoke:
         tk.say("note: --smoke without --model uses an untrained model")
         sizes = {name: getattr(SMOKE_TOKENIZER, name) for name in ("patch_nums", "vocab_size", "z_channels")}
-        model = VAR(VARConfig(10, depth=2, embed_dim=128, num_heads=2, **sizes))
+        model = kind(tk.config_class(kind, VARConfig)(10, depth=2, embed_dim=128, num_heads=2, **sizes))
     else:
         raise tk.UserError("give --model: a run of train_var.py, var_d16.pth or ar-ckpt-last.pth")
-    vae = find_tokenizer(options.vae, options.model, model.config.patch_nums, options.smoke)
+
+    tokenizer_kind = tk.load_class(options.tokenizer_class, VQVAE)
+    vae = find_tokenizer(options.vae, options.model, model.config.patch_nums, options.smoke, tokenizer_kind)
     needed = model.config.vocab_size, model.config.z_channels
     found = vae.config.vocab_size, vae.config.z_channels
     if needed != found:
         raise tk.UserError(f"the model needs a codebook of {needed}, and the tokenizer has {found}: give its --vae")
+    if options.model and options.vae:
+        check_codes(vae, options.model)
     return model, vae
 
 
@@ -214,6 +229,8 @@ def main(argv: list[str] | None = None) -> None:
     model, vae = load_models(options)
     model.to(accelerator.device)
     vae.to(accelerator.device)
+    with accelerator.autocast():
+        check_sampling(model, vae.quantize)  # an edit can break the key-value cache
     plan = Plan(*choose_classes(options, model), *read_originals(options, vae, accelerator.device))
     given_tokens = None if plan.given is None else plan.given.tolist()
     inputs = tk.digest(tk.model_fingerprint(model, vae), given_tokens, plan.endings)

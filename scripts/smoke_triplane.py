@@ -61,6 +61,7 @@ Regulariser = Literal["l1", "l1-alt", "monotonic-detach", "monotonic-fixed", "to
 class Options(tk.TrainOptions):
     omitted = NOT_FOR_VIEWS
     cfg: Literal["ffhq", "afhq", "shapenet"] = option("ffhq", "the cameras, ray range and samples per ray")
+    model_class: str | None = tk.class_option("a network of your own, in place of Triplane")
     image_size: int = common("image_size", 128)
     patch: int = option(16, "plane texels along each of the 14 tokens of a side", low=1, high=64)
     sr_module: Literal["none", "conv"] = option("none", "conv renders at half size, and enlarges with convolutions")
@@ -109,7 +110,8 @@ def read_options(argv: list[str] | None) -> tuple[Options, bool]:
 
 def model_config(options: Options) -> TriplaneConfig:
     shared = {name: value for name, value in asdict(options).items() if name in TriplaneConfig.__annotations__}
-    return TriplaneConfig(**asdict(RIGS[options.cfg]), **shared, super_resolution=options.sr_module == "conv")
+    config_kind = tk.config_class(tk.load_class(options.model_class, Triplane), TriplaneConfig)
+    return config_kind(**asdict(RIGS[options.cfg]), **shared, super_resolution=options.sr_module == "conv")
 
 
 def regularising(options: Options, step: int) -> bool:
@@ -157,7 +159,7 @@ def check(accelerator: Accelerator, options: Options) -> tuple[dict[str, Any], T
     stream = tk.generator(options.seed, "tokens", accelerator.process_index)  # other tokens, so other gradients
     tokens = torch.randn(share, config.grid**2, config.width, generator=stream).to(device)
 
-    model = Triplane(config).to(device)
+    model = tk.load_class(options.model_class, Triplane)(config).to(device)
     tk.say(f"model: {sum(p.numel() for p in model.parameters()):,} parameters; {share} images for each process")
     error = precision_error(accelerator, model, tokens, cameras)
     optimizer = torch.optim.Adam(model.parameters(), options.learning_rate, fused=True)
@@ -239,9 +241,9 @@ def fit(accelerator: Accelerator, options: Options, **results: Any) -> None:
         identity = tk.digest(posed.cameras.tolist(), posed.images.sum().item())
     options = tk.find_run(accelerator, options, data=identity)
 
-    model = Triplane(config).to(device)
+    model = tk.load_class(options.model_class, Triplane)(config).to(device)
     if options.init_from and tk.needs_first_weights(accelerator, options):
-        tk.copy_weights(tk.load_model(options.init_from, Triplane), model)
+        tk.copy_weights(tk.load_model(options.init_from, type(model)), model)
     optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.99), fused=True)
     run = tk.claim_run(accelerator, options, model, train, identity)
     val_loader = tk.eval_loader(accelerator, val, options.batch_size)

@@ -46,6 +46,10 @@ class Net(nn.Module):  # EDIT: your model
         """(batch, 3, side, side) uint8 -> (batch, classes) logits."""
         return self.head(self.body(images / 127.5 - 1).mean((2, 3)))
 
+    def example_inputs(self) -> tuple[Tensor]:  # EDIT: any arguments that `forward` takes
+        """A saved model keeps its answer to these, so that it never loads into a network that you have edited."""
+        return (torch.randint(256, (1, 3, 32, 32), dtype=torch.uint8),)
+
 
 @torch.no_grad()
 def evaluate(accelerator: Accelerator, net: nn.Module, batches: Iterable[tk.Batch]) -> list[Tensor]:

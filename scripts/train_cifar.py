@@ -46,6 +46,7 @@ DECAY_POINTS = (0.3, 0.6, 0.8)
 class Options(tk.TrainOptions):
     recipe: Literal["original", "fast", "faster"] = option("original", "the last two are the speedrun's network")
     model: str | None = option(None, "one of timm's architectures to train in place of ours, such as convnext_atto")
+    model_class: str | None = tk.class_option("a network of your own, in place of that of --recipe or --model")
     image_size: int = common("image_size", 32)
     base_lr: float = option(0.1, "peak learning rate, for the whole batch", "--lr", above=0)
     schedule: Literal["step", "cosine", "linear", "constant"] = option(
@@ -93,19 +94,21 @@ def read_options(argv: list[str] | None) -> Options:
     return options
 
 
-def build_timm_model(config: TimmClassifierConfig) -> TimmClassifier:
+def build_timm_model(kind: type[TimmClassifier], config: TimmClassifierConfig) -> TimmClassifier:
     side = config.image_size
     with tk.blame(f"--model {config.name} at --image-size {side}", ValueError, TypeError, RuntimeError, AssertionError):
-        model = TimmClassifier(config)
+        model = kind(config)
         with torch.no_grad():
             model.eval()(torch.zeros(1, 3, side, side, dtype=torch.uint8))  # too small an image fails here
     return model.train()
 
 
-def build_model(options: Options, data: tk.ImageData) -> ResNet | SpeedNet | TimmClassifier:
+def build_model(options: Options, data: tk.ImageData) -> Any:
     mean, std = channel_statistics(data.train)
     if options.model:
-        return build_timm_model(TimmClassifierConfig(options.model, data.classes, options.image_size, mean, std))
+        kind = tk.load_class(options.model_class, TimmClassifier)
+        config = tk.config_class(kind, TimmClassifierConfig)(options.model, data.classes, options.image_size, mean, std)
+        return build_timm_model(kind, config)
     settings: dict[str, Any] = dict(
         classes=data.classes,
         image_size=options.image_size,
@@ -115,15 +118,17 @@ def build_model(options: Options, data: tk.ImageData) -> ResNet | SpeedNet | Tim
         width=options.width,
     )
     if options.recipe == "original":
-        return ResNet(ResNetConfig(stem=options.stem, **settings))
-    model = SpeedNet(SpeedNetConfig(**settings))
+        kind = tk.load_class(options.model_class, ResNet)
+        return kind(tk.config_class(kind, ResNetConfig)(stem=options.stem, **settings))
+    kind = tk.load_class(options.model_class, SpeedNet)
+    model = kind(tk.config_class(kind, SpeedNetConfig)(**settings))
     count = math.ceil(5000 * (32 / options.image_size) ** 2)  # as many pixels as 5,000 CIFAR images
     model.whiten(data.train.sample(count))
     return model
 
 
-def build_optimizer(accelerator: Accelerator, options: Options, model: nn.Module) -> torch.optim.Optimizer:
-    if isinstance(model, SpeedNet):
+def build_optimizer(accelerator: Accelerator, options: Options, model: Any) -> torch.optim.Optimizer:
+    if options.recipe != "original":
         groups = speedrun.parameter_groups(model, options.batch_size, options.momentum, options.wd)
         return Muon(groups, options.base_lr)
     # Fused SGD leaves its momentum uninitialised if fp16's loss scaler skips the first step.
@@ -203,7 +208,7 @@ def train(accelerator: Accelerator, options: Options) -> None:
         progress = (step - 1) / run.total_steps
         for group in optimizer.param_groups:  # the fast recipe's groups have their own learning rates and lengths
             group["lr"] = group.get("scale", 1) * learning_rate(options, progress / group.get("until", 1))
-        if isinstance(model, SpeedNet):
+        if fast:
             model.stem_frozen = progress >= speedrun.STEM_SHARE
 
         for batch in micro_batches:
@@ -232,7 +237,8 @@ def train(accelerator: Accelerator, options: Options) -> None:
 
 def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     saved, folder, options, request = tk.start_evaluation(accelerator, options, options.predict or options.data)
-    model: Any = tk.load_model(saved, ResNet, SpeedNet, TimmClassifier)
+    kinds = [tk.load_class(options.model_class)] if options.model_class else [ResNet, SpeedNet, TimmClassifier]
+    model: Any = tk.load_model(saved, *kinds)
     classes = model.config.classes
     side = model.config.image_size
     fingerprints = {"model": tk.model_fingerprint(model)}

@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Meta-train a continual learner (Lee, Son and Kim 2023): a transformer, OML, ANML, a prototypical network or GeMCL.
+"""Meta-train a continual learner (Lee, Son and Kim 2023): a transformer, OML, ANML, prototypes, GeMCL or ALPaCA.
 
     python scripts/train_meta.py --smoke
     python scripts/train_meta.py -mc pn -dc omniglot -l runs/pn -o 'max_train_steps=400|batch_size=2|optim_args.lr=1e-3'
@@ -13,6 +13,7 @@ import math
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 import trainkit as tk
 from models.meta import MetaConfig
-from models.meta.transformer import ContinualTransformer
 from models.muon import MuonAdamW
 from trainkit import common, option
 from trainkit.tasks.meta import (
@@ -38,12 +38,15 @@ from trainkit.tasks.meta import (
     counts_that_fit,
     draw_episodes,
     episode_indices,
+    learner_class,
+    name_in_config,
     options_in,
     overridden,
     overrules_folder,
     read_pool,
     read_preset,
     read_weights,
+    save_learner,
     split_classes,
     typed,
     upstream_checkpoints,
@@ -58,6 +61,7 @@ DATA_PRESETS = ("sine", "omniglot", "cifar100", "digits")  # each has a data con
 class Options(tk.TrainOptions):
     omitted = ("workers",)
     model_config: str = option("tf", "a preset's name or a YAML file", "-mc", free=True)
+    model_class: str | None = tk.class_option("a learner of your own; -mc is then base by default")
     data_config: str | None = option(
         None, "the same for the data; by default sine, or to suit --data", "-dc", free=True
     )
@@ -105,6 +109,8 @@ def resized(config: dict[str, Any], side: int) -> dict[str, Any]:
 def read_configs(options: Options) -> dict[str, Any]:
     """The model's config, with the data's on top of it."""
     config = read_preset(options.model_config, "model") | read_preset(data_config_name(options), "data")
+    if options.model_class:
+        config.setdefault("model", name_in_config(tk.load_class(options.model_class)))
     if options.smoke:
         config |= SMOKE | {"optim_args": {"lr": 1e-3}}
     return config
@@ -112,10 +118,14 @@ def read_configs(options: Options) -> dict[str, Any]:
 
 def add_configs(command: tk.Command) -> None:
     """Some keys of a config are options. Those of -o and of the user's own files count as typed."""
-    flags = Options(**{"data": command.data_in_dataset_dir, **command.given})
+    defaults: dict[str, Any] = {"data": command.data_in_dataset_dir}
+    if command.given.get("model_class"):
+        defaults["model_config"] = "base"
+    flags = Options(**defaults | command.given)
     config = read_configs(flags)
     from_configs = options_in(Options, config)
     command.preset = from_configs | {"config": without_options(overridden(config, flags.override))}
+    command.preset["model_config"] = flags.model_config
 
     from_override = options_in(Options, overridden({}, flags.override))
     command.given = from_override | command.given
@@ -128,6 +138,12 @@ def without_options(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in (*AS_OPTIONS, *IGNORED)}
 
 
+def learner_classes(options: Options, config: dict[str, Any]) -> tuple[type[nn.Module], type[MetaConfig]]:
+    """The learner, and the dataclass of its config keys."""
+    kind = learner_class(config, tk.load_class(options.model_class))
+    return kind, tk.config_class(kind, MetaConfig)
+
+
 def read_options(argv: list[str] | None) -> Options:
     command = tk.read_command(Options, argv)
     add_configs(command)
@@ -138,7 +154,7 @@ def read_options(argv: list[str] | None) -> Options:
     if "model_config" in command.given or "data_config" in command.given:
         config = read_configs(options)
     config = overridden(config, options.override)
-    check_keys(config)
+    check_keys(config, learner_classes(options, config)[1])
     config["y_vocab"] = config.get("y_vocab") or config.get("tasks")
     for name in ("meta_train_classes", "meta_test_classes"):
         if getattr(options, name):
@@ -187,7 +203,7 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> tuple[Optimizer, LRSche
 def build_muon(model: nn.Module, trained: list[nn.Parameter], arguments: dict[str, Any]) -> Any:
     """Muon for the transformer layers' matrices, at five times the learning rate that AdamW has on the rest."""
     rate = arguments.get("lr")
-    if not isinstance(model, ContinualTransformer) or arguments.keys() != {"lr"} or not isinstance(rate, float):
+    if not hasattr(model, "tf_layers") or arguments.keys() != {"lr"} or not isinstance(rate, float):
         raise tk.UserError("optim MuonAdamW is for the transformers, and its optim_args are lr alone")
     inner = {weight for name, weight in model.named_parameters() if "layers" in name and weight.ndim == 2}
     rest = {"params": [weight for weight in trained if weight not in inner], "lr": rate}
@@ -228,7 +244,8 @@ def evaluate(accelerator: Accelerator, net: nn.Module, stream: Stream, batches: 
 def main(argv: list[str] | None = None) -> None:
     # Set-up
     options = read_options(argv)
-    config = typed(MetaConfig, options.config)
+    kind, config_kind = learner_classes(options, options.config)
+    config = typed(config_kind, options.config)
     recipe = typed(Recipe, options.config)
     accelerator = Accelerator(**tk.accelerator_settings(options), step_scheduler_with_optimizer=False)
     options = tk.set_up_training(accelerator, options)
@@ -250,8 +267,8 @@ def main(argv: list[str] | None = None) -> None:
     # Model and optimiser
     first_weights = None
     if options.init_from and tk.needs_first_weights(accelerator, options):
-        first_weights = read_weights(options.init_from)
-    model = build_learner(config, first_weights)
+        first_weights = read_weights(options.init_from, kind)
+    model: Any = build_learner(config, first_weights, kind)
     if accelerator.device.type == "cuda" and accelerator.num_processes > 1:  # it has no CPU version
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     optimizer, scheduler = build_optimizer(model, recipe)
@@ -260,6 +277,7 @@ def main(argv: list[str] | None = None) -> None:
     data = pool.data if pool else "sine"
     run = tk.start_run(accelerator, options, model, total_steps, STEPS_PER_EPOCH, data, asked=asked)
     run.unit = "episodes"
+    run.save_model = partial(save_learner, config=config)
     net, optimizer, scheduler, val_loader = accelerator.prepare(model, optimizer, scheduler, val_loader)
     tk.resume(run, net)
     start_training(net, options.frozen_bn)
@@ -269,7 +287,7 @@ def main(argv: list[str] | None = None) -> None:
     for step, micro_batches in episode_indices(run):
         attach = False
         extras = {}
-        if isinstance(model, ContinualTransformer):
+        if config.model == "ContinualTransformer":  # or a copy of it
             model.advance_features(step, tk.generator(options.seed, "features", step))
             attach = recipe.distributed_loss and step <= recipe.distributed_loss_steps
             attn_loss = recipe.attn_loss > 0 and step <= recipe.attn_loss_steps

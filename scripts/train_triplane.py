@@ -47,6 +47,7 @@ class Options(tk.TrainOptions):
     omitted = ("max_device_gib", *(name for name in NOT_FOR_VIEWS if name not in ("workers", "max_bad_share")))
     recipe: Literal["small", "gpu"] = option("small", "small takes ten minutes on a CPU; gpu has the original's sizes")
     data: str = option("spheres", "a folder with a folder of posed views for each object, or spheres", "--data_path")
+    model_class: str | None = tk.class_option("a network of your own, in place of PhotoToPlanes")
     image_size: int = option(64, "side in pixels that the views are brought to", low=16, high=1024)
     batch_size: int = option(8, "objects per optimiser step, over all processes", low=1)
     max_steps: int | None = common("max_steps", 3000)
@@ -95,7 +96,8 @@ def build_model(options: Options, objects: Objects) -> PhotoToPlanes:
             backbone = AutoModel.from_pretrained(options.encoder, trust_remote_code=False, dtype=torch.float32)
         if not isinstance(getattr(backbone.config, "patch_size", None), int):
             raise tk.UserError(f"--encoder {options.encoder} is not a ViT: try facebook/dinov2-small")
-    config = PhotoConfig(
+    kind = tk.load_class(options.model_class, PhotoToPlanes)
+    config = tk.config_class(kind, PhotoConfig)(
         image_size=options.image_size,
         grid=options.grid,
         width=options.width,
@@ -108,7 +110,7 @@ def build_model(options: Options, objects: Objects) -> PhotoToPlanes:
         backbone=backbone.config.to_json_string() if backbone else "",
         **typical_view(objects.train),  # type: ignore[arg-type]
     )
-    model = PhotoToPlanes(config)
+    model = kind(config)
     if backbone:
         model.backbone.load_state_dict(backbone.state_dict())
         with tk.blame(f"--encoder {options.encoder} at --grid {options.grid}", ValueError, RuntimeError):
@@ -188,9 +190,10 @@ def main(argv: list[str] | None = None) -> None:
     val_loader = tk.eval_loader(accelerator, test, options.batch_size // options.grad_accum, options.workers)
 
     # Model and optimiser
-    resumed = tk.resumed_config(options, PhotoConfig)
+    kind = tk.load_class(options.model_class, PhotoToPlanes)
+    resumed = tk.resumed_config(options, tk.config_class(kind, PhotoConfig))
     if resumed and not options.fork:
-        model = PhotoToPlanes(resumed)  # the checkpoint has the weights, also those of --encoder
+        model = kind(resumed)  # the checkpoint has the weights, also those of --encoder
     else:
         model = build_model(options, objects)
     tk.init_model(accelerator, options, model)

@@ -31,6 +31,7 @@ from trainkit import common, option
 from trainkit.tasks.var import (
     TokenBatch,
     cached_tokens,
+    check_sampling,
     find_tokenizer,
     is_tokenizer_of,
     keep_tokenizer,
@@ -61,6 +62,7 @@ class Options(tk.TrainOptions):
     init_from: str | None = option(None, "a run, var_d16.pth or ar-ckpt-last.pth to fine-tune")
     # The tokens
     vae: str | None = option(None, "a train_vqvae.py run or a .pth; by default the official", "--tokenizer", first=True)
+    tokenizer_class: str | None = tk.class_option("the network that --vae was trained with, if that is your own")
     pn: str | None = option(None, "scales, as 1_2_3_4 or 256, 512 or 1024; by default the tokenizer's", "--patch-nums")
     patch_size: int | None = option(None, "checked against the tokenizer's stride", free=True)
     mid_reso: float = option(1.125, "resize to this many times the side, then crop at random", low=1, high=4)
@@ -69,6 +71,7 @@ class Options(tk.TrainOptions):
     cache_crops: int = option(0, "encode this many crops of each image once; 0 encodes in every step", low=0, high=256)
     token_cache: str | None = option(None, "where those tokens go; implies --cache-crops 1 or more", free=True)
     # The model
+    model_class: str | None = tk.class_option("a transformer of your own, in place of VAR")
     depth: int = option(16, "blocks and heads; the width is 64 times this", low=1, high=128)
     groups: Literal[1, 4] = option(
         1, "passes that sample a scale; by default 4 in the small recipes, or that of --init-from"
@@ -181,9 +184,10 @@ def build_accelerator(options: Options) -> Accelerator:
 def build_tokenizer(options: Options) -> VQVAE:
     wanted = parse_scales(options.pn) if options.pn else None
     resumed = tk.resumed_run(options)
-    vae = own_tokenizer(resumed) if resumed else None
+    kind = tk.load_class(options.tokenizer_class, VQVAE)
+    vae = own_tokenizer(resumed, kind) if resumed else None
     if vae is None:
-        vae = find_tokenizer(options.vae, options.init_from, wanted, options.smoke)
+        vae = find_tokenizer(options.vae, options.init_from, wanted, options.smoke, kind)
     if resumed and not is_tokenizer_of(resumed, vae):
         raise tk.UserError(f"{resumed} was trained with another tokenizer: give that as --vae, or a new --output-dir")
     config = vae.config
@@ -208,7 +212,8 @@ def build_model(options: Options, vae: VQVAE, classes: tuple[str, ...]) -> VAR:
     drop_path = options.drop_path
     if drop_path is None:
         drop_path = options.depth / 240  # upstream's rule: 0.1 at depth 24
-    config = VARConfig(
+    kind = tk.load_class(options.model_class, VAR)
+    config = tk.config_class(kind, VARConfig)(
         num_classes=len(classes),
         classes=classes,
         depth=options.depth,
@@ -222,7 +227,7 @@ def build_model(options: Options, vae: VQVAE, classes: tuple[str, ...]) -> VAR:
         z_channels=vae.config.z_channels,
         groups=options.groups,
     )
-    model = VAR(config)
+    model = kind(config)
     model.initialise(options.ini, options.hd, options.aln, options.alng)
     return model
 
@@ -308,6 +313,7 @@ def draw_samples(accelerator: Accelerator, options: Options, model: VAR, vae: VQ
     streams = [tk.generator(options.seed, "sample", index) for index in range(options.samples)]
     labels = torch.arange(options.samples, device=accelerator.device) % model.config.num_classes
     with accelerator.autocast():
+        check_sampling(model, vae.quantize)  # an edit can break the key-value cache
         _, f_hat = sample(model, vae.quantize, labels, streams, Sampling(top_k=900, top_p=0.96))
     return vae.paint(f_hat)
 
@@ -333,7 +339,7 @@ def main(argv: list[str] | None = None) -> None:
         model = build_model(options, vae, data.classes or ("unlabelled",))
     sources = {"vae": tk.model_fingerprint(vae)}
     if options.init_from and tk.needs_first_weights(accelerator, options):
-        sources["init_from"] = start_from(load_var(options.init_from), model)
+        sources["init_from"] = start_from(load_var(options.init_from, type(model)), model)
     tk.shard(accelerator, model, blocks=model.blocks)
     model.recompute = options.activation_checkpointing
     lengths = model.lengths

@@ -64,6 +64,7 @@ class Options(tk.TrainOptions):
     eval_every: int | None = common("eval_every", 3000)
     epochs: float = common("epochs", 10.0)
     init_from: str | None = option(None, "a run or a .pth file to fine-tune; it brings its own sizes")
+    model_class: str | None = tk.class_option("a tokenizer of your own, in place of VQVAE")
     pn: str | None = option(None, "scales, as 1_2_3_4, or 256; by default from --image-size", "--patch-nums")
     light: bool = option(True, "an encoder and a decoder without norms or attention, which learn sooner")
     stride: Literal[2, 4, 8, 16, 32] = option(
@@ -144,11 +145,12 @@ def first_model(options: Options) -> tuple[Options, VQVAE]:
     if not options.init_from:
         return options, build_model(options)
     scales = parse_scales(options.pn) if options.pn else None
-    if resumed := tk.resumed_config(options, VQVAEConfig):
-        source = VQVAE(resumed)  # the checkpoint has the weights
+    kind = tk.load_class(options.model_class, VQVAE)
+    if resumed := tk.resumed_config(options, tk.config_class(kind, VQVAEConfig)):
+        source = kind(resumed)  # the checkpoint has the weights
     else:
         with torch.random.fork_rng([]):  # loading leaves the discriminator's first weights as they would be
-            source = load_vqvae(options.init_from, scales, retraining=True)
+            source = load_vqvae(options.init_from, scales, retraining=True, kind=kind)
     sizes = {name: getattr(source.config, name) for name in SIZES}
     sizes["res_blocks"] = source.config.num_res_blocks
     options = tk.with_preset(options, sizes)
@@ -169,7 +171,8 @@ def default_scales(finest: int, light: bool) -> tuple[int, ...]:
 def build_model(options: Options) -> VQVAE:
     finest = max(1, (options.image_size or 32) // options.stride)
     scales = parse_scales(options.pn) if options.pn else default_scales(finest, options.light)
-    config = VQVAEConfig(
+    kind = tk.load_class(options.model_class, VQVAE)
+    config = tk.config_class(kind, VQVAEConfig)(
         vocab_size=options.vocab_size,
         z_channels=options.z_channels,
         ch=options.ch,
@@ -183,7 +186,7 @@ def build_model(options: Options) -> VQVAE:
         raise tk.UserError(
             f"--image-size {options.image_size} is not --stride {options.stride} times the last scale, {scales[-1]}"
         )
-    return VQVAE(config)
+    return kind(config)
 
 
 def build_optimizer(options: Options, model: VQVAE) -> torch.optim.Optimizer:
@@ -380,7 +383,7 @@ def main(argv: list[str] | None = None) -> None:
     accelerator = Accelerator(**tk.accelerator_settings(options, training=not options.eval_only))
     tk.start_job(accelerator, options)
     if options.eval_only:
-        score_tokenizer(accelerator, options)
+        score_tokenizer(accelerator, options, tk.load_class(options.model_class, VQVAE))
     else:
         train(accelerator, options)
 

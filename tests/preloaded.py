@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 SLOW_IMPORTS = """transformers.modeling_utils transformers.models.auto.modeling_auto transformers.image_processing_utils
 transformers.models.auto.image_processing_auto transformers.models.vit.modeling_vit
 transformers.models.vit.image_processing_vit torchvision.transforms.v2 timm sklearn.linear_model sklearn.cluster trimesh
+transformers.models.imagegpt.modeling_imagegpt
 einops._torch_specific matplotlib.backends.backend_agg trainkit.check.probe trainkit.data.accuracy"""
 # Not imagegpt_classifier, which changes transformers.
 TASKS = [f"trainkit.tasks.{file.parent.name}" for file in ROOT.glob("trainkit/tasks/*/__init__.py")]

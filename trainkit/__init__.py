@@ -7,12 +7,14 @@ from trainkit import errors
 from trainkit.compression.options import compress_gradients
 from trainkit.errors import UserError, blame, say, say_table
 from trainkit.launch.accelerator import accelerator_settings, allow_repeated_backward, compile_mode
+from trainkit.launch.classes import load_class
 from trainkit.launch.job import on_main, start_job
 from trainkit.launch.options import (
     DataOptions,
     LaunchOptions,
     RunOptions,
     TrainOptions,
+    class_option,
     common,
     flag,
     option,
@@ -37,7 +39,7 @@ from trainkit.seeds import derive_seed, generator, sample_noise
 from trainkit.set_up import parse_options, read_command, resume
 from trainkit.store.files import as_word, digest, folder_name, replacing, write_json
 from trainkit.store.pictures import plot_captioned, plot_lines, save_grid, save_image
-from trainkit.store.weights import copy_weights, load_model, load_weights, model_fingerprint, save_model
+from trainkit.store.weights import config_class, copy_weights, load_model, load_weights, model_fingerprint, save_model
 
 if TYPE_CHECKING:
     from trainkit.data.accuracy import accuracy_scores
@@ -95,9 +97,11 @@ __all__ = [
     "claim_folder",
     "claim_output",
     "claim_run",
+    "class_option",
     "common",
     "compile_mode",
     "compress_gradients",
+    "config_class",
     "copy_weights",
     "crop_and_flip",
     "data_request",
@@ -121,6 +125,7 @@ __all__ = [
     "index_loader",
     "init_model",
     "keep_best",
+    "load_class",
     "load_data",
     "load_model",
     "load_splits",

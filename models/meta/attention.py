@@ -5,7 +5,6 @@ Axes: b episodes, h heads, p train tokens, m test examples, j a chunk's tokens, 
 """
 
 import math
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -60,6 +59,7 @@ class Attention(nn.Module):
     def __init__(self, config: MetaConfig) -> None:
         super().__init__()
         self.config = config
+        self.is_softmax = config.tf_attn == "vanilla"
         heads = config.tf_heads
         self.widths = [heads * config.qk_dim, heads * config.qk_dim, heads * config.v_dim]
         self.qkv_linear = nn.Linear(config.hidden_dim, sum(self.widths))
@@ -72,41 +72,64 @@ class Attention(nn.Module):
 
         With `test_only` the output has no train tokens.
         """
-        softmax = self.config.tf_attn == "vanilla"
-        j = sight.chunk.shape[-1]
         parts = self.qkv_linear(x).split(self.widths, -1)
         q, k, v = (rearrange(part, "b t (h e) -> b h t e", h=self.config.tf_heads) for part in parts)
-        with nullcontext() if softmax else full_precision(x.device):  # EPSILON is 0 in fp16
-            if not softmax:
-                features = self.attn if self.config.tf_attn == "favor" else lambda z: F.elu(z) + 1
-                q = features(q.float())
-                k = features(k.float())
-                v = v.float()
-            (train_q, q), (train_k, k), (train_v, v) = (each.split([p, x.shape[1] - p], 2) for each in (q, k, v))
-            q, k, v = (each.unflatten(2, (-1, j)) for each in (q, k, v))
+        if self.is_softmax:
+            y, log_weights = self.attend(q, k, v, p, sight, test_only)
+        else:
+            with full_precision(x.device):  # EPSILON is 0 in fp16
+                y, log_weights = self.attend(self.kernel(q), self.kernel(k), v.float(), p, sight, test_only)
+        return self.proj_linear(rearrange(y, "b h t e -> b t (h e)")), log_weights
 
-            scores = torch.cat([einsum(q, train_k, "b h m j e, b h p e -> b h m j p"), q @ k.mT], -1).float()
-            # Dividing linear attention's weights by their sum is a softmax of their logarithms.
-            scores = scores * self.config.qk_dim**-0.5 if softmax else (scores + EPSILON).log()
-            unseen = torch.finfo(torch.float32).min
-            scores[..., p:].masked_fill_(~sight.chunk, unseen)
-            if sight.train is not None:
-                scores[..., :p].masked_fill_(~sight.train, unseen)
-            log_weights = scores.log_softmax(-1)
-            on_train, on_chunk = log_weights.exp().split([p, j], -1)
-            y = (einsum(on_train, train_v, "b h m j p, b h p e -> b h m j e") + on_chunk @ v).flatten(2, 3)
+    def kernel(self, z: Tensor) -> Tensor:
+        """The positive features of a query or key, whose dot products are linear attention's weights."""
+        if self.config.tf_attn == "favor":
+            return self.attn(z.float())
+        return F.elu(z.float()) + 1
 
-            if not test_only and softmax:
-                y = torch.cat([F.scaled_dot_product_attention(train_q, train_k, train_v, is_causal=True), y], 2)
-            elif not test_only:
-                weights = (train_q @ train_k.mT + EPSILON).tril()
-                y = torch.cat([weights / weights.sum(-1, keepdim=True) @ train_v, y], 2)
-        return self.proj_linear(rearrange(y, "b h t e -> b t (h e)")), log_weights[..., :p]
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, p: int, sight: Sight, test_only: bool) -> tuple[Tensor, Tensor]:
+        """Three (b, h, p + m j, e) -> the heads' outputs, and the log-weights that `forward` returns."""
+        j = sight.chunk.shape[-1]
+        sizes = [p, q.shape[2] - p]
+        train_q, test_q = q.split(sizes, 2)
+        train_k, test_k = k.split(sizes, 2)
+        train_v, test_v = v.split(sizes, 2)
+        test_q, test_k, test_v = (each.unflatten(2, (-1, j)) for each in (test_q, test_k, test_v))  # (b, h, m, j, e)
+
+        # A test token attends to the train tokens and to its own chunk.
+        train_scores = einsum(test_q, train_k, "b h m j e, b h p e -> b h m j p")
+        scores = torch.cat([train_scores, test_q @ test_k.mT], -1).float()  # (b, h, m, j, p + j)
+        if self.is_softmax:
+            scores = scores * self.config.qk_dim**-0.5
+        else:  # dividing linear attention's weights by their sum is a softmax of their logarithms
+            scores = (scores + EPSILON).log()
+        unseen = torch.finfo(torch.float32).min
+        scores[..., p:].masked_fill_(~sight.chunk, unseen)
+        if sight.train is not None:
+            scores[..., :p].masked_fill_(~sight.train, unseen)
+        log_weights = scores.log_softmax(-1)
+        on_train, on_chunk = log_weights.exp().split([p, j], -1)
+        test_y = einsum(on_train, train_v, "b h m j p, b h p e -> b h m j e") + on_chunk @ test_v
+        test_y = test_y.flatten(2, 3)  # (b, h, m j, e)
+        if test_only:
+            return test_y, log_weights[..., :p]
+
+        # A train token attends to those before it.
+        if self.is_softmax:
+            train_y = F.scaled_dot_product_attention(train_q, train_k, train_v, is_causal=True)
+        else:
+            weights = (train_q @ train_k.mT + EPSILON).tril()  # (b, h, p, p)
+            train_y = weights / weights.sum(-1, keepdim=True) @ train_v
+        return torch.cat([train_y, test_y], 2), log_weights[..., :p]
 
 
 def attention_loss(log_weights: Tensor, config: MetaConfig) -> Tensor:
     """How little of a test token's attention to the train tokens goes to its own task, as a cross-entropy."""
-    by_task = log_weights[:, : config.attn_loss_heads].unflatten(-1, (config.tasks, -1))
-    by_task = by_task.logsumexp(-1) if config.tf_attn == "vanilla" else (by_task.exp().sum(-1) + EPSILON).log()
+    by_task = log_weights[:, : config.attn_loss_heads].unflatten(-1, (config.tasks, -1))  # (b, h, m, j, tasks, tokens)
+    if config.tf_attn == "vanilla":
+        by_task = by_task.logsumexp(-1)
+    else:
+        by_task = (by_task.exp().sum(-1) + EPSILON).log()
+    # The test examples are grouped by task, so each one's own task lies on the diagonal.
     shares = rearrange(by_task.log_softmax(-1), "b h (t q) j u -> b h q j t u", t=config.tasks)
     return -shares.diagonal(dim1=-2, dim2=-1).mean()

@@ -14,7 +14,7 @@ __all__ = ["Episodes", "MetaConfig", "Outcome"]
 class MetaConfig:
     """The names are the keys of the YAML files."""
 
-    model: Literal["ContinualTransformer", "OML", "ANML", "ClassIncrementalModel"]
+    model: str  # the learner's class
     # An episode
     tasks: int = 20
     train_shots: int = 5
@@ -85,12 +85,15 @@ class MetaConfig:
 
     @property
     def coded(self) -> bool:
-        return self.classifies and self.model != "ClassIncrementalModel"
+        """Whether the learner predicts a random code for each class. The others predict the task's number."""
+        return self.classifies and self.model in ("ContinualTransformer", "OML", "ANML")
 
     @property
     def features(self) -> int:
         """The width of an encoder's output."""
-        return 256 * (self.x_h // 16) * (self.x_w // 16) if self.input_type == "image" else self.hidden_dim
+        if self.input_type == "vector":
+            return self.hidden_dim
+        return 256 * (self.x_h // 16) * (self.x_w // 16)  # 256 channels, after four halvings
 
     @property
     def outputs(self) -> int:
@@ -127,22 +130,27 @@ def targets(episodes: Episodes, config: MetaConfig) -> tuple[Tensor, Tensor]:
     codebook = episodes.codebook
     if not config.classifies:
         return scaled(train), scaled(test)
-    assert codebook is not None, "class labels need a codebook"
+    assert codebook is not None, "label codes are drawn only for the learners of -mc tf, oml and anml"
     return codebook.take_along_dim(train[..., None], 1), codebook.take_along_dim(test[..., None], 1)
 
 
 def example_losses(z: Tensor, target: Tensor, config: MetaConfig) -> Tensor:
     """z: (..., outputs), and its target: (..., 1) code tokens or (..., y_dim) -> (...)."""
-    if config.classifies:
+    if config.classifies:  # the cross-entropy
         return -z.log_softmax(-1).gather(-1, target).squeeze(-1)
-    if config.output_activation == "angle":
+    if config.output_activation == "angle":  # 1 - the cosine. The target has length 1
         return 1 - (z * target).sum(-1) / torch.linalg.vector_norm(z, dim=-1).clamp(min=0.1)
-    return F.mse_loss(z.tanh() if config.output_activation == "tanh" else z, target, reduction="none").mean(-1)
+    if config.output_activation == "tanh":
+        z = z.tanh()
+    return F.mse_loss(z, target, reduction="none").mean(-1)
 
 
 def outcome(z: Tensor, target: Tensor, config: MetaConfig) -> Outcome:
+    """What a learner returns, from its (b, m, outputs) predictions and their targets, as in `example_losses`."""
     z = z.float()
-    logits = z.tanh() if config.output_activation == "tanh" and not config.classifies else z
-    return Outcome(
-        logits, example_losses(z, target, config), z.argmax(-1) == target[..., 0] if config.classifies else None
-    )
+    loss = example_losses(z, target, config)
+    if config.classifies:
+        return Outcome(z, loss, correct=z.argmax(-1) == target[..., 0])
+    if config.output_activation == "tanh":
+        z = z.tanh()
+    return Outcome(z, loss, correct=None)

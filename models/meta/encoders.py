@@ -16,6 +16,7 @@ CPU_SLICE = 100  # images
 
 
 def cnn(channels: int) -> nn.Sequential:
+    """(b, channels, side, side) -> (b, 256, side / 16, side / 16)."""
     layers = nn.Sequential()
     for (inputs, outputs), stride in zip(pairwise((channels, *CHANNELS)), STRIDES, strict=True):
         layers.extend([nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)])
@@ -43,6 +44,7 @@ def resnet(channels: int, depths: tuple[int, ...]) -> nn.Sequential:
 
 
 def named(**modules: nn.Module) -> nn.Sequential:
+    """A sequence whose layers have the names that they have in the authors' checkpoints."""
     layers = nn.Sequential()
     for name, module in modules.items():
         layers.add_module(name, module)
@@ -52,17 +54,22 @@ def named(**modules: nn.Module) -> nn.Sequential:
 def build_encoder(config: MetaConfig) -> nn.Module:
     if config.input_type == "vector":
         return named(mlp=mlp(config.x_dim, config.hidden_dim))
-    return (
-        resnet(config.x_c, config.resnet_layers) if config.x_encoder == "ResNetEncoder" else named(net=cnn(config.x_c))
-    )
+    if config.x_encoder == "ResNetEncoder":
+        return resnet(config.x_c, config.resnet_layers)
+    return named(net=cnn(config.x_c))
 
 
 def encode(encoder: nn.Module, train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
     """(b, n, ...) and (b, m, ...) -> (b, n, d) and (b, m, d). They pass as one batch, which matters to batch norm."""
-    inputs = scaled(torch.cat([train, test], 1)).flatten(0, 1)
-    if inputs.ndim == 4:  # not `contiguous`, which would leave a single channel's layout ambiguous
+    inputs = scaled(torch.cat([train, test], 1)).flatten(0, 1)  # (b (n + m), ...)
+    are_images = inputs.ndim == 4
+    if are_images:  # not `contiguous`, which would leave a single channel's layout ambiguous
         inputs = torch.empty_like(inputs, memory_format=torch.channels_last).copy_(inputs)
+
     # In eval mode examples are independent, and a CPU is faster on slices that fit its cache.
-    size = CPU_SLICE if inputs.is_cpu and inputs.ndim == 4 and not encoder.training else len(inputs)
-    features = torch.cat([encoder(some).flatten(1) for some in inputs.split(size)]).unflatten(0, (len(train), -1))
+    size = len(inputs)
+    if are_images and inputs.is_cpu and not encoder.training:
+        size = CPU_SLICE
+    features = torch.cat([encoder(some).flatten(1) for some in inputs.split(size)])
+    features = features.unflatten(0, (len(train), -1))  # (b, n + m, d)
     return features[:, : train.shape[1]], features[:, train.shape[1] :]

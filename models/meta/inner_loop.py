@@ -25,8 +25,11 @@ def log_rate(config: MetaConfig) -> nn.Parameter:
 
 def dense_weights(widths: list[int]) -> list[nn.Parameter]:
     """Weight, bias, weight, bias, ..., weight: the last layer has no bias."""
-    pairs = [(nn.init.xavier_normal_(torch.empty(out, inputs)), torch.zeros(out)) for inputs, out in pairwise(widths)]
-    return [nn.Parameter(value) for pair in pairs for value in pair][:-1]
+    weights = []
+    for inputs, outputs in pairwise(widths):
+        weights.append(nn.Parameter(nn.init.xavier_normal_(torch.empty(outputs, inputs))))
+        weights.append(nn.Parameter(torch.zeros(outputs)))
+    return weights[:-1]
 
 
 class OML(nn.Module):
@@ -54,6 +57,7 @@ class OML(nn.Module):
         """
         weights = list(self.fast_weights)[::2]
         biases = [*list(self.fast_weights)[1::2], None]
+        # For each layer, a row for each step so far: its input (b, steps, in), and its output's change (b, steps, out).
         inputs = [train.new_zeros(len(train), 0, weight.shape[1]) for weight in weights]  # the first stays unused
         changes = [train.new_zeros(len(train), 0, len(weight)) for weight in weights]
 
@@ -66,16 +70,21 @@ class OML(nn.Module):
             """Each layer's output. The first layer's inputs are known ahead, so it gets its two terms ready-made."""
             outputs = [torch.baddbmm(initial, overlaps, changes[0])]
             for layer in range(1, len(weights)):
-                outputs[-1] = x = outputs[-1].relu()
+                x = outputs[-1].relu()
+                outputs[-1] = x
                 overlaps = x @ inputs[layer].mT + (biases[layer] is not None)  # a bias is a weight whose input is 1
                 outputs.append(torch.baddbmm(F.linear(x, weights[layer], biases[layer]), overlaps, changes[layer]))
             return outputs
 
         rate = self.inner_log_lr.exp()
-        rows = (F.linear(train, weights[0], biases[0]), train @ train.mT + 1, train_targets)
-        for step, (initial, overlaps, target) in enumerate(zip(*(each.split(1, 1) for each in rows), strict=True)):
+        initials = F.linear(train, weights[0], biases[0])  # (b, n, out): the first layer's output before any step
+        all_overlaps = train @ train.mT + 1  # (b, n, n)
+        examples = zip(initials.split(1, 1), all_overlaps.split(1, 1), train_targets.split(1, 1), strict=True)
+        for step, (initial, overlaps, target) in enumerate(examples):
             outputs = run(initial, overlaps[..., :step])
-            change = -rate * loss_gradient(outputs[-1], target)
+
+            # Backpropagation by hand, through the adapted layers and their ReLUs.
+            change = -rate * loss_gradient(outputs[-1], target)  # (b, 1, outputs)
             for layer in range(len(weights) - 1, 0, -1):
                 x = outputs[layer - 1]
                 below = (change @ weights[layer] + change @ changes[layer].mT @ inputs[layer]) * (x > 0)
@@ -120,11 +129,16 @@ class PredictionNetwork(nn.Module):
         def loss(weights: list[Tensor], x: Tensor, gates: Tensor, target: Tensor) -> Tensor:
             return example_losses(self.predict(weights, x, gates), target, self.config).sum()
 
-        # As upstream: a kernel is read as if it were stored with its input channels last.
-        weights = [w.reshape(len(w), 3, 3, -1).permute(0, 3, 1, 2) if w.ndim == 4 else w for w in self.net.parameters()]
-        weights = [weight.expand(len(test[0]), *weight.shape) for weight in weights]
+        episodes = len(test[0])
+        weights = []
+        for weight in self.net.parameters():
+            value: Tensor = weight
+            if weight.ndim == 4:  # as upstream: a kernel is read as if it were stored with its input channels last
+                value = weight.reshape(len(weight), 3, 3, -1).permute(0, 3, 1, 2)
+            weights.append(value.expand(episodes, *value.shape))  # each episode adapts its own
+
         rate = self.inner_log_lr.exp()
-        for example in zip(*(each.split(1, 1) for each in train), strict=True):
+        for example in zip(*(each.split(1, 1) for each in train), strict=True):  # one SGD step on each
             gradients = vmap(grad(loss))(weights, *example)
             weights = [torch.addcmul(w, rate, g, value=-1) for w, g in zip(weights, gradients, strict=True)]
         return vmap(self.predict)(weights, *test)
@@ -134,9 +148,11 @@ class ANML(nn.Module):
     def __init__(self, config: MetaConfig) -> None:
         super().__init__()
         self.config = config
-        self.neuromodulatory_network = (
-            cnn(config.x_c) if config.input_type == "image" else mlp(config.x_dim, config.hidden_dim)
-        )
+        # It does not adapt. Its outputs, from 0 to 1, gate the prediction network's last features.
+        if config.input_type == "image":
+            self.neuromodulatory_network = cnn(config.x_c)
+        else:
+            self.neuromodulatory_network = mlp(config.x_dim, config.hidden_dim)
         self.neuromodulatory_network[-1] = nn.Sigmoid()
         self.prediction_network = PredictionNetwork(config)
 

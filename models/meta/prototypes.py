@@ -21,19 +21,22 @@ class Core(nn.Module):
     def forward(self, train: Tensor, test: Tensor) -> Tensor:
         """Features (b, n, d) and (b, m, d) -> (b, m, t) logits."""
         shots = self.config.train_shots
-        train = self.image_proj(train).float().unflatten(1, (-1, shots))
+        train = self.image_proj(train).float().unflatten(1, (-1, shots))  # (b, t, shots, d)
         test = self.image_proj(test).float()
-        means = train.mean(2)
-        squares = (test[:, :, None] - means[:, None]).square()
+        means = train.mean(2)  # (b, t, d): the prototypes
+        squares = (test[:, :, None] - means[:, None]).square()  # (b, m, t, d)
         if self.config.cil_core == "PrototypicalNetwork":
             return -squares.sum(-1)
+
+        # GeMCL: the Gamma posterior on each dimension's precision.
+        spread = (train - means[:, :, None]).square().sum(2)  # (b, t, d)
         alpha = self.alpha + shots / 2
-        beta = (self.beta + (train - means[:, :, None]).square().sum(2) / 2)[:, None]
-        if self.config.map:
+        beta = (self.beta + spread / 2)[:, None]  # (b, 1, t, d)
+        if self.config.map:  # a Gaussian with the likeliest precision
             variance = beta / (alpha - 0.5)
             return -(squares / variance + (variance + 1e-8).log()).sum(-1) / 2
         variance = beta / alpha * (1 + 1 / shots)
-        # As upstream: a true Student-t would halve the last term.
+        # The predictive distribution, a Student-t. As upstream: a true one would halve the last term.
         return -((alpha + 0.5) * (squares / (2 * alpha * variance)).log1p() + (variance + 1e-8).log()).sum(-1)
 
 

@@ -35,8 +35,11 @@ class Layer(nn.Module):
     def forward(self, x: Tensor, p: int, sight: Sight, test_only: bool) -> tuple[Tensor, Tensor]:
         x = self.attn_layer_norm(x)  # as upstream: the residual starts from the normalised input
         y, log_weights = self.attn_layer(x, p, sight, test_only)
-        x = (x[:, p:] if test_only else x) + self.dropout(y)
-        return x + self.dropout(self.mlp_layer(self.mlp_layer_norm(x))), log_weights
+        if test_only:
+            x = x[:, p:]
+        x = x + self.dropout(y)
+        x = x + self.dropout(self.mlp_layer(self.mlp_layer_norm(x)))
+        return x, log_weights
 
 
 class ContinualTransformer(nn.Module):
@@ -59,16 +62,19 @@ class ContinualTransformer(nn.Module):
         """`attn_loss` adds the attention losses. Without `judge`, `correct` is left out where it costs a pass."""
         config = self.config
         attach = episodes.attach
+
+        # An example is a token for its input, followed by those of its label. A test example lacks the last of these.
         train_x, test_x = map(self.x_proj, encode(self.x_encoder, episodes.train_x, episodes.test_x))
         train_targets, test_targets = targets(episodes, config)
         if config.classifies:
-            train_y = self.y_encoder(train_targets)
-            test_y = self.y_encoder(test_targets[..., :-1])
+            train_y = self.y_encoder(train_targets)  # (b, n, l, d)
+            test_y = self.y_encoder(test_targets[..., :-1])  # (b, m, l - 1, d)
         else:
-            train_y = encode(self.y_encoder, train_targets, test_targets)[0][:, :, None]
-            test_y = test_x[:, :, None][:, :, :0]
+            train_y = encode(self.y_encoder, train_targets, test_targets)[0][:, :, None]  # (b, n, 1, d)
+            test_y = test_x[:, :, None][:, :, :0]  # (b, m, 0, d)
         train = rearrange(torch.cat([train_x[:, :, None], train_y], 2), "b n l d -> b (n l) d")
-        z, attn_losses = self.read(train, torch.cat([test_x[:, :, None], test_y], 2), attach, attn_loss=attn_loss)
+        chunks = torch.cat([test_x[:, :, None], test_y], 2)  # (b, m, j, d)
+        z, attn_losses = self.read(train, chunks, attach, attn_loss=attn_loss)
 
         if config.classifies:
             loss = example_losses(z, test_targets[..., None], config)
@@ -79,7 +85,7 @@ class ContinualTransformer(nn.Module):
                 correct = self.code_losses(train, test_x, episodes.codebook, attach).argmin(-1) == episodes.test_y
         else:
             z, loss, correct, _ = outcome(z[:, :, 0], test_targets, config)
-        if attach is not None and config.distributed_loss_weighted:
+        if attach is not None and config.distributed_loss_weighted:  # an early task could be tested at more places
             task = torch.arange(loss.shape[1], device=loss.device) // config.test_shots
             loss = loss * ((config.tasks - task) / ((config.tasks + 1) / 2)).view(-1, *[1] * (loss.ndim - 2))
         return Outcome(z, loss, correct, attn_losses)
@@ -95,21 +101,27 @@ class ContinualTransformer(nn.Module):
         j = chunks.shape[2]
         device = train.device
         table = self.pos_enc["pe"]
-        sees = torch.ones(1, j, j, dtype=torch.bool, device=device).tril() if sees is None else sees
+        if sees is None:
+            sees = torch.ones(1, j, j, dtype=torch.bool, device=device).tril()
+
+        # Each chunk is placed right after the last train token that it sees.
         seen = None
         first = torch.full((1, 1, 1), p, device=device)
         if attach is not None:
-            first = (attach[..., None] + 1) * (p // (self.config.tasks * self.config.train_shots))
+            tokens_per_example = p // (self.config.tasks * self.config.train_shots)
+            first = (attach[..., None] + 1) * tokens_per_example  # (b, m, 1)
             seen = rearrange(torch.arange(p, device=device) < first, "b m p -> b 1 m 1 p")
         chunks = chunks + table[first + sees.sum(-1)[:, None] - 1]
-        x = torch.cat([train + table[:p], chunks.flatten(1, 2)], 1)
+        x = torch.cat([train + table[:p], chunks.flatten(1, 2)], 1)  # (b, p + m j, d)
+
         sight = Sight(seen, sees[:, None, None])
         losses = []
         for layer in self.tf_layers:
             x, log_weights = layer(x, p, sight, test_only=layer is self.tf_layers[-1])  # nothing reads its train tokens
             if attn_loss:
                 losses.append(attention_loss(log_weights, self.config))
-        return self.output(x).unflatten(1, (-1, j)).float(), torch.stack(losses) if attn_loss else None
+        outputs = self.output(x).unflatten(1, (-1, j)).float()
+        return outputs, torch.stack(losses) if attn_loss else None
 
     @torch.no_grad()
     def code_losses(self, train: Tensor, test_x: Tensor, codebook: Tensor, attach: Tensor | None) -> Tensor:
@@ -149,8 +161,10 @@ def prefix_tree(codebook: Tensor, vocabulary: int) -> tuple[Tensor, Tensor, Tens
     paths = [torch.zeros_like(own)]
     nodes = 1
     for depth in range(1, length):
-        shared = vocabulary**depth < tasks  # then there is a node for each possible prefix, else one for each task
-        prefix = prefix * vocabulary + codebook[..., depth - 1] if shared else own
+        if vocabulary**depth < tasks:  # a node for each possible prefix
+            prefix = prefix * vocabulary + codebook[..., depth - 1]
+        else:  # a node for each task
+            prefix = own
         paths.append(nodes + prefix)
         nodes += min(vocabulary**depth, tasks)
     path = torch.stack(paths, -1)

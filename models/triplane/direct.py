@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -229,3 +229,14 @@ class Planes(nn.Module):
         mean = (weighted + 1e-6 * sky) / (weights.sum(1, keepdim=True) + 1e-6)
         roughness = self.density_planes.roughness() + self.colour_planes.roughness()
         return Shaded(sky.lerp(mean, opacity), depth, opacity[:, 0], roughness, haze)
+
+    def example_inputs(self) -> tuple[Tensor, Tensor, Tensor, bool]:
+        """Rays into the box. A saved model keeps their colours, and loading compares them."""
+        directions = F.normalize(torch.randn(64, 3), dim=1)
+        origins = -self.config.distance * directions + torch.rand(64, 3) - 0.5
+        return origins, directions, torch.rand(64, 2), False  # without skipping, whose choices rounding can change
+
+    def smooth_forward(self, *inputs: Any) -> tuple[Tensor, Tensor]:
+        """What is compared. The depth is left out, as that of an empty ray is all rounding."""
+        shaded = self(*inputs)
+        return shaded.colour, shaded.opacity

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.triplane.cameras import Rig, camera_rays
+from models.triplane.cameras import Rig, camera_rays, frontal_camera
 from models.triplane.field import Field, FieldDecoder, density_penalty, read_planes
 from models.triplane.render import Rendered, draws, render
 
@@ -132,3 +132,14 @@ class Triplane(nn.Module):
             settings = config.reg_type, config.density_reg, config.density_reg_p_dist, config.box_warp
             penalty = density_penalty(self.field(planes, 0), planes, *settings)
         return Views(image, raw, depth, opacity, penalty, *((features, planes, rays) if details else ()))
+
+    def example_inputs(self) -> tuple[Tensor, Tensor, None, Tensor | None]:
+        """A saved model keeps its view of these, and loading compares it."""
+        config = self.config
+        tokens = torch.randn(1, config.grid**2, config.width)
+        pixels = None if self.sharpen else torch.randint(config.image_size**2, (1, 256))
+        return tokens, frontal_camera(config), None, pixels
+
+    def smooth_forward(self, *inputs: Tensor | None) -> Tensor:
+        """What is compared. The depth is left out, as that of an empty ray is all rounding."""
+        return self(*inputs).image

@@ -151,3 +151,17 @@ class PhotoToPlanes(nn.Module):
     ) -> tuple[Tensor, ...]:
         """As `cast`, of each photo's field."""
         return tuple(self.cast(self.field(photos, poses, is_aligned), origins, directions)[:3])
+
+    def example_inputs(self) -> tuple[Tensor, ...]:
+        """A photo and rays through its object. A saved model keeps their colours, and loading compares them."""
+        config = self.config
+        photo = torch.rand(1, 4, config.image_size, config.image_size)
+        pose = torch.tensor([[[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, -config.distance]]]).float()
+        directions = F.normalize(torch.randn(1, 64, 3), dim=2)
+        origins = -config.distance * directions + torch.rand(1, 64, 3) - 0.5
+        return photo, pose, torch.ones(1), origins, directions
+
+    def smooth_forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """What is compared. The depth is left out, as that of an empty ray is all rounding."""
+        colours, _, opacities = self(*inputs)
+        return colours, opacities

@@ -144,7 +144,7 @@ def test_a_run_keeps_the_scripts_text_and_says_when_it_has_changed(tmp_path):
         texts.append(f"{texts[-1]}# an edit\n")
         script.write_text(texts[-1])
         output = launch(*words)
-        assert state in output and f"note: {script} has changed" in output
+        assert state in output and ("note: mine.py has changed" in output) == (state == "resuming")
     assert sorted(file.read_text() for file in tmp_path.glob("run/code/*/mine.py")) == texts[:2]
 
 

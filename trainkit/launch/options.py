@@ -50,6 +50,18 @@ def option(
     return field(default=default, metadata=metadata)
 
 
+def class_option(help: str) -> Any:
+    """Declare an option that names a model's class as FILE.py:Name, for `load_class`.
+
+    It runs code, so only a flag can set it. It is never read from a run or from a --config file.
+
+    Args:
+        help: its text in --help.
+    """
+    metadata = {"help": help, "aliases": (), "metavar": "FILE.py:NAME", "free": True, "runs_code": True}
+    return field(default=None, metadata=metadata)
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where the values of a job's options came from. `parse_options` fills it in."""
@@ -253,6 +265,10 @@ def training_options(options: LaunchOptions) -> dict[str, Any]:
 def first_inputs(options: LaunchOptions | type[LaunchOptions]) -> set[str]:
     """The options that name files which only a new run reads."""
     return {spec.name for spec in fields(options) if spec.name == "init_from" or spec.metadata.get("first")}
+
+
+def class_options(options: LaunchOptions | type[LaunchOptions]) -> list[str]:
+    return [spec.name for spec in fields(options) if spec.metadata.get("runs_code")]
 
 
 def compression_flag(options: RunOptions) -> str | None:

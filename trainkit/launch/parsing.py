@@ -123,7 +123,8 @@ class _Parser(HfArgumentParser):
 
 def _argparse_settings(name: str, field_settings: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `add_argument` for one option."""
-    settings = {key: value for key, value in field_settings.items() if key not in ("bounds", "free", "first")}
+    ours = ("bounds", "free", "first", "runs_code")
+    settings = {key: value for key, value in field_settings.items() if key not in ours}
     if words := settings.pop("words", None):
         settings["nargs"] = "+"
         settings["action"] = {"joined": _JoinWithCommas, "repeated": "extend"}[words]
@@ -133,7 +134,7 @@ def _argparse_settings(name: str, field_settings: dict[str, Any]) -> dict[str, A
     elif settings.get("type") is string_to_bool:  # also one that may be left unset needs no value
         settings |= {"nargs": "?", "const": True, "metavar": "yes|no"}
     elif "choices" not in settings:
-        settings["metavar"] = METAVARS.get(settings.get("type", str), "TEXT")
+        settings.setdefault("metavar", METAVARS.get(settings.get("type", str), "TEXT"))
 
     default = settings.get("default")
     is_empty = default is False or default in (None, "", [])

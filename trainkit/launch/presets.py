@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from trainkit.errors import UserError, blame
-from trainkit.launch.options import LaunchOptions, Values, flag, with_values
+from trainkit.launch.options import LaunchOptions, Values, class_options, flag, with_values
 from trainkit.launch.parsing import typed_flags
 
 PRESETS = Path(__file__).parents[2] / "configs"  # by path, since a user's own `configs` package could shadow it
@@ -88,6 +88,8 @@ def as_options(kind: type[LaunchOptions], values: Values, subject: object) -> di
         name = names.get(key.replace("-", "_"))
         if name is None:
             raise UserError(f"{subject}: unknown key {key!r} (--help-all lists the options)")
+        if name in class_options(kind):
+            raise UserError(f"{subject}: a file cannot choose code to run. Remove {key}, and type {flag(name)}")
         if any(word.partition("=")[0] == flag(name) for word in argv):
             raise UserError(f"{subject}: {flag(name)} is set twice, the second time as {key}: keep one")
         if isinstance(value, list):

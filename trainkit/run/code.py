@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainkit.errors import say
+from trainkit.launch.classes import IMPORTED, root_of_runs_copy
 from trainkit.launch.environment import in_notebook
 from trainkit.launch.options import Values
 from trainkit.run.git import ignored_files
@@ -54,6 +55,9 @@ def read_code() -> Code:
     files = {"/".join([*filter(None, package.split(".")), script.name]): script_file}
     # Following the import statements finds the modules that a function has yet to import.
     pending = [*script_file.imports, *_loaded_modules_beside(script)]
+    of_classes = {name: _read_source(path, _package_of(name)) for name, path in IMPORTED.items() if name not in files}
+    for file in of_classes.values():
+        pending += file.imports
     visited = set()
     while pending:
         module = pending.pop()
@@ -62,13 +66,18 @@ def read_code() -> Code:
             continue
         visited.add(module)
         for name, path in _source_files(module):
-            if name == "trainkit/__init__.py" or _is_library(path.parent) or path.resolve() == script.resolve():
+            if name in files or name == "trainkit/__init__.py" or _is_library(path.parent) or path.samefile(script):
                 continue
-            files[name] = _read_source(path, ".".join(Path(name).parent.parts))
+            files[name] = _read_source(path, _package_of(name))
             pending += files[name].imports
+    files |= of_classes
 
     modules = {name: file.fingerprint for name, file in files.items() if file is not script_file}
     return Code(files, digest(script_file.fingerprint, modules)[:8])
+
+
+def _package_of(name: str) -> str:
+    return ".".join(Path(name).parent.parts)
 
 
 def changed_files(stored: Values, code: Code) -> list[str]:
@@ -118,7 +127,7 @@ def _source_files(module: str) -> Iterator[tuple[str, Path]]:
         spec = find_spec(top)
     except (ValueError, ImportError):
         return
-    if spec is None:
+    if spec is None or (spec.origin and _is_library(Path(spec.origin).parent)):
         return
     folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
     if spec.origin and spec.origin.endswith(".py"):
@@ -143,7 +152,8 @@ def copy_code(code: Code, run: Path) -> str | None:
     if not code.files:
         return None
     script, *modules = code.files
-    ignored = ignored_files([code.files[name].path for name in modules if not _is_runs_copy(code.files[name].path)])
+    paths = [code.files[name].path for name in modules]
+    ignored = ignored_files([path for path in paths if not root_of_runs_copy(path)])  # git ignores a run as a whole
     folder = Path("code", code.fingerprint)
     for name, file in code.files.items():
         target = run / folder / name.replace(TASKS, TASKS_COPY)
@@ -157,8 +167,3 @@ def copy_code(code: Code, run: Path) -> str | None:
                 draft.write_bytes(file.text)
                 draft.chmod(file.mode)
     return str(folder / script) if (run / folder / script).exists() else None
-
-
-def _is_runs_copy(path: Path) -> bool:
-    """Git ignores a run's copy only because it ignores the run."""
-    return any(folder.name == "code" and (folder.parent / "run.json").exists() for folder in path.parents)

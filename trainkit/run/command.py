@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.errors import exit_on_error
+from trainkit.launch.classes import load_class
 from trainkit.launch.environment import adopt_ranks, script_arguments
-from trainkit.launch.options import LaunchOptions, RunOptions, defaults_of, has_flag, overlay
+from trainkit.launch.options import LaunchOptions, RunOptions, class_options, defaults_of, has_flag, overlay
 from trainkit.launch.parsing import typed_flags
 from trainkit.launch.presets import as_options, find_preset, read_yaml
 from trainkit.run.checkpoints import list_checkpoints
@@ -36,6 +37,8 @@ def read_flags(kind: type[LaunchOptions], argv: Sequence[object] | None, configs
     _prepare_process(kind)
     words = script_arguments() if argv is None else [str(word) for word in argv]
     typed = typed_flags(kind, words)
+    for name in class_options(kind):
+        load_class(typed.get(name))  # its file is part of the code, which helps to choose the run folder
 
     config = typed.get("config")
     path = Path(config or "").expanduser()

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from accelerate import Accelerator
 
 from trainkit.errors import UserError, say
+from trainkit.launch.classes import split_class
 from trainkit.launch.environment import command_with, in_notebook, script_name
 from trainkit.launch.job import on_main, start_job
 from trainkit.launch.options import (
@@ -28,6 +29,7 @@ from trainkit.launch.options import (
     RunOptions,
     TrainOptions,
     Values,
+    class_options,
     defaults_of,
     first_inputs,
     training_names,
@@ -61,6 +63,9 @@ def run_key(kind: type[LaunchOptions], command: Command) -> dict[str, Any]:
     if command.data_in_dataset_dir:
         given.setdefault("data", command.data_in_dataset_dir)
     options = {name: given[name] for name in sorted(training_names(kind) & given.keys())}
+    for name in class_options(kind):
+        if given.get(name):  # its file may lie anywhere, and is compared as code
+            options[name] = split_class(given[name])[1]
     if command.repeated:
         options["repeat_of"] = plain_path(command.repeated["path"])
     for name in (*DATA_PATHS, *first_inputs(kind)):

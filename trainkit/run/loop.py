@@ -41,6 +41,7 @@ from trainkit.run.restore import count_checkpointed
 from trainkit.run.schedules import check_schedulers, schedulers_of, steps_taken
 from trainkit.run.sharding import share_buffers
 from trainkit.run.state import Place, Run
+from trainkit.run.stored import class_flags
 from trainkit.run.thawing import freeze_as_before
 from trainkit.run.timing import WARM_UP_STEPS, close_interval, profiled_steps, read_clock, start_profiler
 from trainkit.seeds import derive_seed
@@ -312,7 +313,7 @@ def _stop_if_signalled(run: Run) -> None:
 
 
 def _stop(run: Run, stop_signal: int) -> NoReturn:
-    flags = ["--output-dir", run.folder.absolute()]
+    flags = ["--output-dir", run.folder.absolute(), *class_flags(run.options)]
     if run.options.cpu:
         flags.append("--cpu")
     say(

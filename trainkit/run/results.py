@@ -19,10 +19,11 @@ from trainkit.run.code import read_code
 from trainkit.run.metrics import ANSWERS, headline, log_evaluation, stream_rows
 from trainkit.run.outputs import release_folders
 from trainkit.run.replicas import check_weights
-from trainkit.run.sharding import gathered
+from trainkit.run.sharding import gathered, without_sharding
 from trainkit.run.state import Run
 from trainkit.run.timing import steady_speed
 from trainkit.store.files import publish, read_json, write_json
+from trainkit.store.known_answer import KNOWN_ANSWER
 from trainkit.store.pictures import plot_curves
 from trainkit.store.record import save_record
 
@@ -73,7 +74,7 @@ def _publish_model(run: Run, name: str) -> None:
     model = run.model if run.model_to_save is None else run.model_to_save
     with gathered([model]):
         if run.accelerator.is_main_process:
-            _write_model(run, model, name)
+            _write_model(run, without_sharding(model), name)
 
 
 def _write_model(run: Run, model: nn.Module, name: str) -> None:
@@ -84,8 +85,11 @@ def _write_model(run: Run, model: nn.Module, name: str) -> None:
         if not target.exists():
             publish(draft, target)
             return
-        # Only the weights differ from the last time, so the folder is whole while its files are replaced one by one.
-        for file in [path for path in draft.rglob("*") if path.is_file()]:
+        # The folder stays whole while its files are replaced one by one. Only the known answer depends on the weights,
+        # so it goes first and comes back last.
+        (target / KNOWN_ANSWER).unlink(missing_ok=True)
+        files = [path for path in draft.rglob("*") if path.is_file()]
+        for file in sorted(files, key=lambda file: file.name == KNOWN_ANSWER):
             publish(file, target / file.relative_to(draft))
 
 

@@ -28,7 +28,7 @@ from trainkit.launch.options import (
 from trainkit.run.command import Command
 from trainkit.run.find import default_run_folder, gets_fresh_folder, run_key
 from trainkit.run.forks import parent_run
-from trainkit.run.stored import describe_changes, read_own_run, refuse_fork, refuse_resume, stored_values
+from trainkit.run.stored import check_classes, describe_changes, read_own_run, refuse_fork, refuse_resume, stored_values
 
 
 def settle_options(
@@ -72,6 +72,8 @@ def settle_options(
         is_repeat=bool(command.repeated),
     )
     options = with_values(options, values)
+    if stored:
+        check_classes(options, resumed or stored)
     if resumed:
         _check_resume(options, command, resumed)
     elif stored:

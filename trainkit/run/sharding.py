@@ -70,11 +70,13 @@ def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module
     without_weights = {id(each): nn.Parameter(each.to("meta"), each.requires_grad) for each in model.parameters()}
     skeleton = deepcopy((model, blocks), without_weights)
     _shard_parts(accelerator, model, blocks, methods, mesh)
+    vars(model)["_skeleton"] = skeleton[0]
 
     @torch.no_grad()
     def sharded_copy(_: dict) -> nn.Module:
         twin, its_blocks = deepcopy(skeleton)
         _shard_parts(accelerator, twin, its_blocks, methods, mesh)
+        vars(twin)["_skeleton"] = skeleton[0]
         prepared.models(accelerator).remove(twin)  # a checkpoint holds it if the script asks, as without sharding
         for ours, theirs in zip(twin.state_dict().values(), model.state_dict().values(), strict=True):
             ours.copy_(theirs)
@@ -192,6 +194,15 @@ def gathered(models: Iterable[nn.Module], optimizers: Iterable[Any] = ()) -> Ite
         for optimizer in optimizers:
             stack.enter_context(optimizer.optimizer.register_state_dict_post_hook(gather_state))
         yield
+
+
+def without_sharding(model: nn.Module) -> nn.Module:
+    """Inside `gathered`, a copy on the CPU that the main process can call alone. An unsharded model stays itself."""
+    if "_skeleton" not in vars(model):
+        return model
+    whole = deepcopy(vars(model)["_skeleton"])
+    whole.load_state_dict(model.state_dict(), assign=True)
+    return whole.cpu()
 
 
 @contextmanager

@@ -36,6 +36,7 @@ from trainkit.run.stored import check_fork, check_same_run, request_of
 from trainkit.run.trackers import check_trackers
 from trainkit.store.cache import is_writable
 from trainkit.store.files import FORMAT_VERSION, publish, read_json, replacing, set_aside, write_json
+from trainkit.store.known_answer import save_known_answer
 from trainkit.store.pictures import plot_curves
 from trainkit.store.record import TrainingRecord
 from trainkit.store.weights import class_name, config_of, load_weights, model_fingerprint
@@ -331,6 +332,7 @@ def _write_run_json(run: Run, code: Code, asked: Values, before: Values, lineage
         "options": asdict(options),
         "defaults": defaults_of(options),
         "request": request_of(options, asked),
+        "architecture": class_name(run.model),
         "model_config": _plain_config(run.model),
         "data_identity": before.get("data_identity", run.record.data_identity),
         "data_fingerprint": run.record.data_fingerprint,
@@ -359,4 +361,6 @@ def _rehearse_ending(run: Run) -> None:
             raise UserError(f"{path} should be a folder that can be written: move it away, and run the same command")
     with drafting(run, "rehearsal") as draft:
         plot_curves([{"step": 1, "loss": 1.0}], draft / "curves.png")
+        if shard_count() == 1:  # the main process cannot call a sharded model alone
+            save_known_answer(run.model, draft)
         shutil.rmtree(draft)

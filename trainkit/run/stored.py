@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.errors import UserError
-from trainkit.launch.environment import script_name
+from trainkit.launch.classes import split_class
+from trainkit.launch.environment import command_with, script_name
 from trainkit.launch.options import (
     DATA_PATHS,
     DATASET_NAMES,
     DataOptions,
     LaunchOptions,
     Values,
+    class_options,
     defaults_of,
     first_inputs,
     flag,
@@ -58,7 +60,7 @@ def stored_values(kind: type[LaunchOptions], stored: Values) -> dict[str, Any]:
     """The options that a run passes on. One that the script has gained since then has its default."""
     defaults = defaults_of(kind)
     values = {name: stored["request"]["values"].get(name, default) for name, default in defaults.items()}
-    for name in NOT_INHERITED:
+    for name in (*NOT_INHERITED, *class_options(kind)):
         values.pop(name, None)
 
     directory = stored["request"]["directory"]
@@ -104,6 +106,32 @@ def describe_changes(options: LaunchOptions, stored: Values, names: Collection[s
         subject = flag(name) if name in names else name  # the key of a config has no flag
         descriptions.append(f"{subject} was {was!s:.200}, is now {now!s:.200}")
     return descriptions
+
+
+def check_classes(options: LaunchOptions, stored: Values) -> None:
+    """A run does not pass on a class, so the user must type it again. Its file is compared as the other code is."""
+    for name in class_options(options):
+        then = stored["options"].get(name)
+        now = getattr(options, name)
+        if then and not now:
+            path = os.path.join(stored["request"]["directory"], os.path.expanduser(then))
+            raise UserError(
+                f"that run had {flag(name)} {then}, and code is imported only from a flag that you type. "
+                f"If you trust that file, run:\n  {command_with(*options._origin.words, flag(name), path)}"
+            )
+        is_other = now and (not then or split_class(then)[1] != split_class(now)[1])
+        if is_other and not options._origin.is_repeat:
+            raise UserError(f"that run had {flag(name)} {then}, and cannot go on as {now}: start a new run")
+
+
+def class_flags(options: LaunchOptions) -> list[str]:
+    """The typed flags that name classes, for a command that can be pasted in any working directory."""
+    words = []
+    for name in class_options(options):
+        if typed := getattr(options, name):
+            path, class_name = split_class(typed)
+            words += [flag(name), f"{path}:{class_name}"]
+    return words
 
 
 def check_same_run(run: Run, stored: Values, same_data: bool) -> None:

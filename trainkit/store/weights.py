@@ -1,16 +1,18 @@
 """Weights: our model folders, and others' files from a path or the Hugging Face hub, which are never able to run code.
 
-A model folder has `model.safetensors` beside the `config.json` that rebuilds the network.
+A model folder has `model.safetensors`, the `config.json` that rebuilds the network, and its known answer. A model loads
+as the network that was saved, or the job stops.
 """
 
 import hashlib
 import pickle
 import re
+import shlex
 import zipfile
 from dataclasses import asdict, is_dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, NoReturn, TypeVar, get_type_hints
 
 import safetensors.torch
 import torch
@@ -22,6 +24,7 @@ from torch.distributed.tensor import DTensor
 
 from trainkit.errors import UserError, blame, one_line, say
 from trainkit.store.files import FORMAT_VERSION, digest, read_json, with_tuples, write_json
+from trainkit.store.known_answer import KNOWN_ANSWER, Example, save_known_answer, wrong_answer
 
 Model = TypeVar("Model", bound=nn.Module)
 PROVENANCE = ("_name_or_path", "transformers_version", "hub_origin", "trained_on")  # config keys that change no output
@@ -33,6 +36,17 @@ def config_of(model: nn.Module) -> dict[str, Any]:
     if is_dataclass(config) and not isinstance(config, type):
         return asdict(config)
     return {}
+
+
+def config_class(kind: type[nn.Module], default: Any = None) -> Any:
+    """Return the dataclass with which a model's constructor annotates its argument `config`.
+
+    Args:
+        kind: the model's class.
+        default: what to return if there is no such annotation.
+    """
+    annotation = get_type_hints(kind.__init__).get("config")
+    return annotation if is_dataclass(annotation) else default
 
 
 def unsharded(tensor: Tensor) -> Tensor:
@@ -66,12 +80,14 @@ def model_fingerprint(*models: nn.Module, without: tuple[str, ...] = ()) -> str:
     return hashed.hexdigest()[:16]
 
 
-def save_model(model: nn.Module, folder: Path) -> None:
+def save_model(model: nn.Module, folder: Path, example: Example | None = None) -> None:
     """Write a model folder.
 
     Args:
         model: any module. If its `config` is a dataclass, that is saved too, and `load_model` can rebuild it.
-        folder: where `model.safetensors` and `config.json` go.
+            If it has a method `example_inputs`, its outputs for those are saved, and loading compares them.
+        folder: where the files go.
+        example: a function of the model that stands in for that method.
     """
     folder.mkdir(parents=True, exist_ok=True)
     # Copies, because safetensors takes neither channels-last nor shared tensors.
@@ -79,6 +95,7 @@ def save_model(model: nn.Module, folder: Path) -> None:
     safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     header = {"format_version": FORMAT_VERSION, "architecture": class_name(model)}
     write_json(folder / "config.json", header | config_of(model))
+    save_known_answer(model, folder, example)
 
 
 def model_folder(path: str | Path) -> Path:
@@ -96,7 +113,7 @@ def model_folder(path: str | Path) -> Path:
 
 
 def load_model(path: str | Path, kind: type[Model], *others: type[Model]) -> Model:
-    """Rebuild a saved model on the CPU, in eval mode.
+    """Rebuild a saved model on the CPU, in eval mode. It stops if the class is not the network that was saved.
 
     Args:
         path: a run, or a model folder.
@@ -104,34 +121,87 @@ def load_model(path: str | Path, kind: type[Model], *others: type[Model]) -> Mod
         others: further classes that it may be.
     """
     folder = model_folder(path)
-    settings = read_json(folder / "config.json")
-    settings.pop("format_version", None)
-    found = settings.pop("architecture", "model of another kind")
-    kind = next((other for other in others if other.__name__ == found), kind)
-    if found != kind.__name__:
-        raise UserError(f"{folder} holds a {found}, and this needs a {kind.__name__}")
-    config_kind = get_type_hints(kind.__init__).get("config")
-    if config_kind is None:
+    saved_name = read_json(folder / "config.json").get("architecture")
+    kind = next((other for other in others if other.__name__ == saved_name), kind)
+    if config_class(kind) is None:
         raise UserError(
-            f"{found} takes no dataclass called `config`, so it cannot be rebuilt from {folder}: "
+            f"{kind.__name__} takes no dataclass called `config`, so it cannot be rebuilt from {folder}: "
             f"build it yourself, and fill it with tk.load_weights(model, {str(path)!r})"
         )
-    with blame(f"cannot load {folder}", TypeError, ValueError, RuntimeError, OSError, SafetensorError):
-        model = kind(config_kind(**with_tuples(settings)))
-        model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+    return rebuild(folder, kind, config_class(kind))
+
+
+def rebuild(folder: Path, kind: type[Model], config_kind: Any, flag: str = "--model-class", **changes: Any) -> Model:
+    """`load_model` for the tasks. `flag` is that which names the class, and `changes` replace values of the config."""
+    settings = read_json(folder / "config.json")
+    settings.pop("format_version", None)
+    saved_name = settings.pop("architecture", None)
+    if saved_name is None:
+        raise UserError(f"{folder} holds a model of another kind, and this needs a {kind.__name__}")
+    # A subclass may load its parent's model, as long as the known answer can vouch for it.
+    candidates = kind.__mro__ if (folder / KNOWN_ANSWER).exists() else (kind,)
+    if saved_name not in [each.__name__ for each in candidates]:
+        refuse_class(folder, saved_name, f"{folder} holds a {saved_name}, and this needs a {kind.__name__}", flag)
+
+    weights = _read_weights(folder)
+    fault: str | None
+    try:
+        model = kind(config_kind(**with_tuples(settings) | changes))
+        model.load_state_dict(weights)
+    except (TypeError, ValueError, RuntimeError) as error:
+        fault = " ".join(str(error).split())[:300]
+    else:
+        fault = wrong_answer(model, folder, list(weights.values()))
+    if fault:
+        refuse_class(folder, saved_name, f"cannot load {folder} into this {kind.__name__}: {fault}", flag)
     return model.eval()
+
+
+def _read_weights(folder: Path) -> dict[str, Tensor]:
+    with blame(f"cannot load {folder}", OSError, SafetensorError):
+        return safetensors.torch.load_file(folder / "model.safetensors")
+
+
+def refuse_class(folder: Path, saved_name: str, cause: str, flag: str = "--model-class") -> NoReturn:
+    """Stop, with the flag that loads the model in `folder` as the network that it was."""
+    file = _runs_copy_of_class(folder, saved_name) or "YOUR_FILE.py"
+    raise UserError(
+        f"{cause}.\nIf it was trained with a network of your own, or before an edit, give the class that saved it:\n"
+        f"  {flag} {shlex.quote(f'{file}:{saved_name}')}\n"
+        "That class must hold the whole edit, also any change that a script made to the model after building it."
+    )
+
+
+def _runs_copy_of_class(folder: Path, name: str) -> Path | None:
+    """The file that defines the class, in the newest code of the run that `folder` lies in. It is only read."""
+    folder = folder.resolve()
+    run = next((place for place in (folder, *folder.parents[:4]) if (place / "run.json").is_file()), None)
+    if run is None:
+        return None
+    root = run / "code" / Path(str(read_json(run / "run.json").get("code"))).name
+    definition = re.compile(rf"^class {re.escape(name)}\b".encode(), re.MULTILINE)
+    files = [file for file in sorted(root.rglob("*.py")) if definition.search(file.read_bytes())]
+    # A copied file keeps the stock class's name, and the stock file is in the run too.
+    return min(files, key=lambda file: file.is_relative_to(root / "models"), default=None)
 
 
 def load_weights(model: nn.Module, path: str | Path) -> None:
     """Load saved weights into a model that you have built, which needs no `config`.
 
     Args:
-        model: it must have the same tensors as the saved one.
+        model: it must have the same tensors as the saved one, and give its known answer.
         path: a run, or a model folder.
     """
     folder = model_folder(path)
-    with blame(f"cannot load {folder} into this {type(model).__name__}", RuntimeError, OSError, SafetensorError):
-        model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+    weights = _read_weights(folder)
+    subject = f"cannot load {folder} into this {type(model).__name__}"
+    with blame(subject, RuntimeError):
+        model.load_state_dict(weights)
+    if fault := wrong_answer(model, folder, list(weights.values())):
+        raise UserError(
+            f"{subject}: {fault}.\nUse the code that saved it, which its run keeps in code/. To start another network "
+            f"from these weights on purpose, give a copy of the folder without its {KNOWN_ANSWER}."
+        )
 
 
 def copy_weights(source: nn.Module, model: nn.Module, fresh: tuple[str, ...] = ()) -> None:

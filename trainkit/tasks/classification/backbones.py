@@ -18,8 +18,9 @@ from trainkit.data.images import Centring
 from trainkit.errors import UserError, blame, say
 from trainkit.run.checkpoints import drafting
 from trainkit.run.state import Run
-from trainkit.store.files import publish
-from trainkit.store.weights import hub_file, is_hub_name, model_folder
+from trainkit.store.files import publish, read_json
+from trainkit.store.known_answer import KNOWN_ANSWER, save_known_answer, wrong_answer
+from trainkit.store.weights import hub_file, is_hub_name, model_folder, read_tensors
 from trainkit.tasks.classification.model_card import write_card
 from trainkit.tasks.classification.preprocessing import measure, resized
 
@@ -64,6 +65,12 @@ def open_pretrained(name: str, side: int | None = None) -> Pretrained:
         where = name
     else:
         where = str(model_folder(name))
+        settings = read_json(Path(where, "config.json"))
+        if "format_version" in settings and (own_class := settings.get("architecture")):
+            raise UserError(
+                f"{name} holds a {own_class} that is not one of transformers' networks, and this script loads only "
+                "those. probe_imagegpt.py --model-class scores the features of an edited ImageGPT"
+            )
     with blame(f"{name} is not a model that transformers can read", Exception):
         config = transformers.AutoConfig.from_pretrained(where, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
@@ -118,6 +125,8 @@ def own_base(run: Path) -> Pretrained:
 
 def build_classifier(source: Pretrained, classes: Sequence[str] | None = None, several: bool = False) -> Classifier:
     """With `classes` its head is for those, and is new unless it was. With `several`, an image may have several."""
+    if source.weights and Path(source.weights, KNOWN_ANSWER).exists():
+        _check_saved_classifier(source.weights)
     config = source.config
     order = (
         [source.classes.index(name) for name in classes] if classes and source.has_head_for(classes, several) else []
@@ -149,6 +158,22 @@ def build_classifier(source: Pretrained, classes: Sequence[str] | None = None, s
     for parameter in model.head_parameters() if order else ():
         parameter.data = parameter.data[order]
     return model
+
+
+def _check_saved_classifier(folder: str) -> None:
+    """Stop unless transformers' network is the one that saved a fine-tuned model. It is loaded just as it was saved."""
+    saved = open_pretrained(folder)
+    if "ForImageClassification" not in "".join(saved.config.architectures or ()):
+        return  # a pretrained ImageGPT, which has this format only if it is transformers' network
+    with torch.random.fork_rng([]), blame(f"cannot load {folder}", Exception):
+        network, _ = _load(saved)
+        model = Classifier(network, saved.preprocessing)
+    stored = read_tensors(Path(folder, "model.safetensors"))
+    if fault := wrong_answer(model, Path(folder), list(stored.values())):
+        raise UserError(
+            f"cannot load {folder} into transformers' {type(network).__name__}: {fault}.\nIt was trained with an "
+            "edited network. Build that, and load model.safetensors into it."
+        )
 
 
 def _load(source: Pretrained) -> tuple[Any, list[str]]:
@@ -198,6 +223,7 @@ def keep_base(run: Run, source: Pretrained) -> None:
         model.network.save_pretrained(folder)
         source.processor.save_pretrained(folder)
         write_card(run, model, folder)
+        save_known_answer(model, folder)
 
     run.save_model = save
     if run.accelerator.is_main_process and not (run.folder / BASE).exists():

@@ -1,6 +1,16 @@
 """What the ImageGPT scripts share."""
 
 from trainkit.tasks.imagegpt.checkpoint_format import load_imagegpt, model_to_use, save_imagegpt
-from trainkit.tasks.imagegpt.palette import fit_palette, read_palette
+from trainkit.tasks.imagegpt.checks import check_sampling
+from trainkit.tasks.imagegpt.palette import check_palette, fit_palette, read_palette, replace_palette
 
-__all__ = ["fit_palette", "load_imagegpt", "model_to_use", "read_palette", "save_imagegpt"]
+__all__ = [
+    "check_palette",
+    "check_sampling",
+    "fit_palette",
+    "load_imagegpt",
+    "model_to_use",
+    "read_palette",
+    "replace_palette",
+    "save_imagegpt",
+]

@@ -18,8 +18,12 @@ from trainkit.tasks.meta.reports import plot_episode, plot_forgetting, scores_al
 from trainkit.tasks.meta.runs import (
     SavedRun,
     build_learner,
+    learner_class,
+    learner_of_run,
+    name_in_config,
     read_run,
     read_weights,
+    save_learner,
     upstream_checkpoints,
 )
 
@@ -27,4 +31,4 @@ __all__ = ["AS_OPTIONS", "IGNORED", "Pool", "Recipe", "SavedRun", "Stream", "bui
 __all__ += ["counts_that_fit", "draw_episodes", "episode_indices", "is_data_of", "options_in", "overridden"]
 __all__ += ["overrules_folder", "plot_episode", "plot_forgetting", "read_pool", "read_preset", "read_run"]
 __all__ += ["read_weights", "scores_along", "split_classes", "summarise", "typed"]
-__all__ += ["upstream_checkpoints", "whole"]
+__all__ += ["learner_class", "learner_of_run", "name_in_config", "save_learner", "upstream_checkpoints", "whole"]

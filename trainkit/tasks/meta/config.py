@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from models.meta import MetaConfig
 from trainkit.errors import UserError, blame
@@ -103,23 +103,44 @@ def overridden(config: Mapping[str, Any], overrides: str) -> dict[str, Any]:
     return result
 
 
-def check_keys(config: Mapping[str, Any]) -> None:
-    for key in sorted(config.keys() - KNOWN):
-        guess = get_close_matches(key, KNOWN, 1)
+def check_keys(config: Mapping[str, Any], kind: type[MetaConfig] = MetaConfig) -> None:
+    """`kind` is the learner's config, which may have fields of its own."""
+    known = KNOWN | {spec.name for spec in fields(kind)}
+    for key in sorted(config.keys() - known):
+        guess = get_close_matches(key, known, 1)
         fix = f"did you mean {guess[0]}?" if guess else "remove it"
         raise UserError(f"nothing reads the config key {key!r}: {fix}")
 
 
-Kind = TypeVar("Kind", MetaConfig, Recipe)
+Kind = TypeVar("Kind", bound=MetaConfig | Recipe)
 
 
 def typed(kind: type[Kind], config: Mapping[str, Any]) -> Kind:
     """The part of `config` that `kind` holds, with each value checked. A null stands for the default."""
     if config.get("model") is None:
-        raise UserError("the config names no model: give --model-config a preset such as tf, oml or pn")
-    given = {spec.name: spec.type for spec in fields(kind) if config.get(spec.name) is not None}
-    with blame("the config"):
-        return kind(**{name: _checked(name, config[name], annotation) for name, annotation in given.items()})
+        raise UserError(
+            "the config names no model: give --model-config a preset such as tf, oml or pn, or give --model-class"
+        )
+    annotations = get_type_hints(kind)
+    values = {}
+    with blame("the config", ValueError, TypeError):
+        for name in (spec.name for spec in fields(kind) if config.get(spec.name) is not None):
+            check = _checked if name in KNOWN else _checked_own
+            values[name] = check(name, config[name], annotations[name])
+        return kind(**values)
+
+
+def _checked_own(name: str, value: Any, kind: Any) -> Any:
+    """A field of a learner's own config, whose bounds are its own business."""
+    if kind is int:
+        value = whole(value)
+    elif kind is float and type(value) is int:
+        value = float(value)
+    if kind in (int, float, bool, str) and type(value) is not kind:
+        raise ValueError(f"{name} is {str(value)[:80]!r}, and should be of the type {kind.__name__}")
+    if get_origin(kind) is Literal and value not in get_args(kind):
+        raise ValueError(f"{name} is {str(value)[:80]!r}, and should be one of {get_args(kind)}")
+    return tuple(value) if isinstance(value, list) else value
 
 
 def _checked(name: str, value: Any, kind: Any) -> Any:

@@ -86,6 +86,28 @@ def draw_episodes(stream: Stream, indices: Sequence[int], attach: bool = False) 
     )
 
 
+def made_up_episode(config: MetaConfig) -> Episodes:
+    """One episode of noise, in the form that the config's episodes have."""
+
+    def examples(shots: int) -> tuple[Tensor, Tensor]:
+        count = config.tasks * shots
+        if config.input_type == "image":
+            x = torch.randint(256, (1, count, config.x_c, config.x_h, config.x_w), dtype=torch.uint8)
+        else:
+            x = torch.randn(1, count, config.x_dim)
+        if config.classifies:
+            return x, torch.arange(config.tasks).repeat_interleave(shots)[None]
+        if config.input_type == "image" and config.output_activation == "tanh":  # an image's lower half
+            return x, torch.randint(256, (1, count, config.y_dim), dtype=torch.uint8)
+        return x, torch.randn(1, count, config.y_dim)
+
+    codebook = None
+    if config.coded:
+        places = config.y_vocab ** torch.arange(config.y_len)
+        codebook = torch.arange(config.tasks)[None, :, None] // places % config.y_vocab
+    return Episodes(*examples(config.train_shots), *examples(config.test_shots), codebook)
+
+
 def _random_numbers(stream: Stream, index: int) -> dict[str, np.ndarray]:
     config = stream.config
     random = np.random.default_rng(derive_seed(stream.seed, stream.name, index))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.meta import Episodes, MetaConfig
+from models.meta import LEARNERS, Episodes, MetaConfig
 from models.meta.encoders import encode
 from trainkit.errors import rank
 from trainkit.store.pictures import new_figure, plot_captioned, plot_lines, save_figure
@@ -26,11 +26,7 @@ def scores_along(learner: Any, episodes: Episodes, config: MetaConfig) -> Tensor
 
     The learner is given each beginning of the episodes as whole ones, so this serves any learner.
     """
-    if hasattr(learner, "x_encoder"):  # in eval mode it treats each example alone, so once is enough
-        train_x, test_x = encode(learner.x_encoder, episodes.train_x, episodes.test_x)
-        episodes = episodes._replace(train_x=train_x, test_x=test_x)
-        learner = copy(learner)
-        learner._modules = learner._modules | {"x_encoder": nn.Identity()}
+    learner, episodes = _encoded_once(learner, episodes)
     scores = torch.full((len(episodes.train_x), config.tasks, config.tasks), math.nan, device=episodes.train_x.device)
     for seen in range(1, config.tasks + 1):
         train = (each[:, : seen * config.train_shots] for each in (episodes.train_x, episodes.train_y))
@@ -40,6 +36,22 @@ def scores_along(learner: Any, episodes: Episodes, config: MetaConfig) -> Tensor
         values = outcome.correct if config.classifies else outcome.loss
         scores[:, seen - 1, :seen] = values.float().reshape(len(values), seen, -1).mean(2)
     return scores
+
+
+def _encoded_once(learner: Any, episodes: Episodes) -> tuple[Any, Episodes]:
+    """The learner without its encoder, and the episodes' features, if that pair gives the learner's own logits.
+
+    In eval mode our encoders treat each example alone, so one pass serves every beginning. A user's may not.
+    """
+    if type(learner) not in LEARNERS.values() or not hasattr(learner, "x_encoder"):
+        return learner, episodes
+    train_x, test_x = encode(learner.x_encoder, episodes.train_x, episodes.test_x)
+    encoded = episodes._replace(train_x=train_x, test_x=test_x)
+    headless = copy(learner)
+    headless._modules = learner._modules | {"x_encoder": nn.Identity()}
+    if not torch.equal(headless(encoded).logits, learner(episodes).logits):
+        return learner, episodes
+    return headless, encoded
 
 
 def summarise(scores: Tensor, classifies: bool) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Reading a meta-learning run, ours or upstream's."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,19 @@ from trainkit.errors import UserError, blame, say
 from trainkit.launch.presets import read_yaml
 from trainkit.old_runs.runs import read_run_json
 from trainkit.run.checkpoints import newest_checkpoint, step_of
-from trainkit.store.files import read_json
-from trainkit.store.weights import model_folder, read_tensors, without_prefixes
+from trainkit.run.code import TASKS, changed_files, read_code
+from trainkit.store.files import read_json, write_json
+from trainkit.store.weights import (
+    config_class,
+    model_folder,
+    read_tensors,
+    rebuild,
+    refuse_class,
+    save_model,
+    without_prefixes,
+)
 from trainkit.tasks.meta.config import AS_OPTIONS
+from trainkit.tasks.meta.episodes import made_up_episode
 
 
 @dataclass(frozen=True)
@@ -82,21 +93,71 @@ def _check_allowed(folder: Path, step: int, total: int, allowed: bool) -> None:
     say(f"note: the newest checkpoint is from step {step} of {total}")
 
 
-def read_weights(path: str) -> dict[str, Tensor]:
-    """From a run of either kind, a model folder, or one ckpt-*.pt."""
+def read_weights(path: str, kind: type[nn.Module] | None = None) -> dict[str, Tensor]:
+    """From a run of either kind, a model folder, or one ckpt-*.pt. One of ours must have been saved by `kind`."""
     place = Path(path).expanduser()
     if place.is_file():
         return _read_upstream_checkpoint(place)["model"]
     if upstream_checkpoints(place):
         return read_run(place, unfinished=True).weights
-    return read_tensors(model_folder(place) / "model.safetensors")
+    folder = model_folder(place)
+    if kind:
+        rebuild(folder, kind, config_class(kind, MetaConfig))
+    return read_tensors(folder / "model.safetensors")
 
 
-def build_learner(config: MetaConfig, weights: dict[str, Tensor] | None = None) -> nn.Module:
+def learner_of_run(run: Path, saved: SavedRun, own: type[nn.Module] | None) -> type[nn.Module]:
+    """That of --model-class, or else that of the run's config. It stops unless that learner trained the run."""
+    name = saved.stored.get("architecture")  # upstream's runs have none
+    if name and not own and name not in LEARNERS:
+        refuse_class(run, name, f"{run} holds a {name}, which is not one of our learners")
+    kind = learner_class(saved.config, own)
+    for folder in (run / "model", run / "best"):
+        if (folder / "config.json").exists():
+            rebuild(folder, kind, config_class(kind, MetaConfig))
+            return kind
+
+    # A checkpoint has no known answer, so before the first evaluation the code itself is compared.
+    if name is None:
+        return kind
+    edited = [file for file in changed_files(saved.stored, read_code()) if not file.startswith(TASKS)]
+    if name != kind.__name__:
+        refuse_class(run, name, f"{run} holds a {name}, and this is a {kind.__name__}")
+    if edited:
+        refuse_class(run, name, f"{edited[0]} has changed since it trained {run}")
+    return kind
+
+
+def learner_class(config: Mapping[str, Any], own: type[nn.Module] | None = None) -> type[nn.Module]:
+    """That of --model-class, or else that which the config's `model` names."""
+    name = config.get("model")
+    if own:
+        return own
+    if name is None:
+        raise UserError("the config names no model: give --model-config a preset such as tf, or give --model-class")
+    if not isinstance(name, str) or name not in LEARNERS:
+        raise UserError(f"the config: model is {name!r}, and should be one of {', '.join(LEARNERS)}")
+    return LEARNERS[name]
+
+
+def name_in_config(kind: type[nn.Module]) -> str:
+    """A subclass of one of our learners gets the episodes that its parent gets."""
+    return next((each.__name__ for each in kind.__mro__ if each.__name__ in LEARNERS), kind.__name__)
+
+
+def build_learner(
+    config: MetaConfig, weights: dict[str, Tensor] | None = None, kind: type[nn.Module] | None = None
+) -> nn.Module:
     """Weights load strictly, but for the table of positions, which follows from the task and shot counts."""
-    model = LEARNERS[config.model](config)
+    model = (kind or LEARNERS[config.model])(config)
     if weights is not None:
         positions = {name: value for name, value in model.state_dict().items() if name == "pos_enc.pe"}
         with blame("the weights do not fit the config", RuntimeError):
             model.load_state_dict(weights | positions)
     return model
+
+
+def save_learner(model: nn.Module, folder: Path, config: MetaConfig) -> None:
+    """With its answer to an episode of noise, and with its config, whether or not it keeps that itself."""
+    save_model(model, folder, lambda _: (made_up_episode(config),))
+    write_json(folder / "config.json", read_json(folder / "config.json") | asdict(config))

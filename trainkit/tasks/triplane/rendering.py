@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,9 +49,11 @@ class Scene(NamedTuple):
 
 
 @torch.no_grad()
-def scene_of(model: Planes | Triplane, full_turn: bool | None = None) -> Scene:
+def scene_of(model: Any, full_turn: bool | None = None) -> Scene:
     """By default the orbit goes as far around as the cameras did."""
-    return _of_planes(model, full_turn) if isinstance(model, Planes) else _of_vit(model.eval(), full_turn)
+    if hasattr(model, "march"):  # Planes, or a copy of it
+        return _of_planes(model, full_turn)
+    return _of_vit(model.eval(), full_turn)
 
 
 def _of_planes(model: Planes, full_turn: bool | None) -> Scene:

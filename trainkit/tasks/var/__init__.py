@@ -1,8 +1,10 @@
 """What the tokenizer's and VAR's scripts share."""
 
 from trainkit.old_runs.tasks import is_tokenizer_of
+from trainkit.tasks.var.checks import check_sampling
 from trainkit.tasks.var.loading import (
     SMOKE_TOKENIZER,
+    check_codes,
     find_tokenizer,
     is_training_checkpoint,
     keep_tokenizer,
@@ -24,3 +26,4 @@ __all__ = ["LEAST_RESNET_SIDE", "RESNET", "SMOKE_TOKENIZER", "TokenBatch", "cach
 __all__ += ["is_tokenizer_of", "is_training_checkpoint", "keep_tokenizer", "light_tokenizer_side", "load_first_stage"]
 __all__ += ["load_perceptual_loss", "load_var", "load_vqvae", "own_tokenizer", "parse_scales", "scale_by_scale"]
 __all__ += ["score_tokenizer", "spell_scales", "start_from", "stored_groups", "stored_sampling"]
+__all__ += ["check_codes", "check_sampling"]

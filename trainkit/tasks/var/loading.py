@@ -2,16 +2,17 @@
 
 import re
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 
 from models import var, vqvae
 from models.quantiser import SCALES, VQVAEConfig
-from models.var import VAR
+from models.var import VAR, VARConfig
 from models.vqvae import VQVAE
 from trainkit.errors import UserError, blame, say
 from trainkit.old_runs.tasks import is_tokenizer_of, tokenizer_folders
@@ -19,20 +20,24 @@ from trainkit.run.checkpoints import drafting
 from trainkit.run.state import Run
 from trainkit.store.files import publish, read_json, write_json
 from trainkit.store.weights import (
+    config_class,
     copy_weights,
     hub_file,
     is_hub_name,
-    load_model,
     model_fingerprint,
     model_folder,
     read_tensors,
+    rebuild,
     save_model,
     without_prefixes,
 )
+from trainkit.tasks.var.checks import example_scales
 
 OFFICIAL_REPOSITORY = "FoundationVision/var"
 OFFICIAL_TOKENIZER = "vae_ch160v4096z32.pth"
 SAMPLING = "sampling.json"  # in a model folder
+TOKENIZER_FLAG = "--tokenizer-class"
+SHAPES_CODES = ("encoder.", "quant_conv.", "quantize.embedding.", "quantize.quant_resi.")  # unlike the decoder
 SMOKE_TOKENIZER = VQVAEConfig(
     vocab_size=64, z_channels=8, ch=16, ch_mult=(1, 2), num_res_blocks=1, patch_nums=(1, 2, 3, 4)
 )
@@ -79,10 +84,17 @@ def _official_state(path: Path, part: str) -> dict[str, Any]:
     return content
 
 
-def load_vqvae(name: str, scales: tuple[int, ...] | None = None, retraining: bool = False) -> VQVAE:
+def load_vqvae(
+    name: str,
+    scales: tuple[int, ...] | None = None,
+    retraining: bool = False,
+    kind: type[VQVAE] = VQVAE,
+    flag: str = "--model-class",
+) -> VQVAE:
     """From a run of train_vqvae.py or train_var.py, or an official file. On the CPU, in eval mode.
 
     An official file serves any `scales`. One of ours serves those it was trained for, unless it is `retraining`.
+    `kind` is the class to build, which must be the network that was saved, and `flag` is that which names it.
     """
     try:
         path = _locate(name)
@@ -90,7 +102,9 @@ def load_vqvae(name: str, scales: tuple[int, ...] | None = None, retraining: boo
     except UserError as error:
         raise UserError(f"no tokenizer: {error}. {HOW_TO_GET}") from error
     if folder:
-        model = load_model(folder / "tokenizer" if (folder / "tokenizer").is_dir() else folder, VQVAE)
+        if (folder / "tokenizer").is_dir():
+            folder /= "tokenizer"
+        model = rebuild(folder, kind, config_class(kind, VQVAEConfig), flag)
         config = model.config
         state = model.state_dict()
         if scales not in (None, config.patch_nums) and not retraining:
@@ -100,9 +114,9 @@ def load_vqvae(name: str, scales: tuple[int, ...] | None = None, retraining: boo
         state = _official_state(path, "vae_local")
         if not {"encoder.conv_in.weight", "quantize.embedding.weight"} <= state.keys():
             raise UserError(f"{name} does not hold a VQVAE. {HOW_TO_GET}")
-        config = vqvae.infer_config(state)
+        config = config_class(kind, VQVAEConfig)(**asdict(vqvae.infer_config(state)))
     with blame(f"{name} does not fit its settings or the scales asked for", RuntimeError):
-        model = VQVAE(replace(config, patch_nums=scales or config.patch_nums))
+        model = kind(replace(config, patch_nums=scales or config.patch_nums))
         usage = state.get("quantize.ema_vocab_hit_SV")
         if usage is None or usage.shape != model.quantize.ema_vocab_hit_SV.shape:  # it has a row for each scale
             state["quantize.ema_vocab_hit_SV"] = model.quantize.ema_vocab_hit_SV
@@ -110,20 +124,21 @@ def load_vqvae(name: str, scales: tuple[int, ...] | None = None, retraining: boo
     return model.eval()
 
 
-def load_var(name: str) -> VAR:
-    """From a run of train_var.py, or an official file. On the CPU, in eval mode."""
+def load_var(name: str, kind: type[VAR] = VAR) -> VAR:
+    """From a run of train_var.py, or an official file. On the CPU, in eval mode. `kind` is the class to build."""
+    config_kind = config_class(kind, VARConfig)
     path = _locate(name)
     if path.is_dir():
-        return load_model(path, VAR)
+        return rebuild(model_folder(path), kind, config_kind)
     state = _official_state(path, "var_wo_ddp")
     if "pos_1LC" not in state:
         raise UserError(
             f"{name} does not hold a VAR transformer: give var_d16.pth, ar-ckpt-last.pth or one of our runs"
         )
     with blame(f"{name} is not a whole VAR transformer", KeyError, RuntimeError):
-        config = var.infer_config(state)
-        with torch.device("meta"):  # random weights for two billion parameters would take a minute
-            model = VAR(config)
+        config = config_kind(**asdict(var.infer_config(state)))
+        with init_empty_weights(include_buffers=False):  # two billion random weights would take a minute
+            model = kind(config)
         model.load_state_dict(state, assign=True)
     return model.float().eval()
 
@@ -147,16 +162,40 @@ def start_from(source: VAR, model: VAR) -> str:
     return model_fingerprint(source)
 
 
-def find_tokenizer(vae: str | None, transformer: str | None, scales: tuple[int, ...] | None, smoke: bool) -> VQVAE:
+def find_tokenizer(
+    vae: str | None, transformer: str | None, scales: tuple[int, ...] | None, smoke: bool, kind: type[VQVAE] = VQVAE
+) -> VQVAE:
     """The frozen tokenizer: `vae`, or else the one stored with `transformer`, or else the official one."""
     if not vae and transformer and (_locate(transformer).is_dir() or is_training_checkpoint(transformer)):
         vae = transformer
     if vae or not smoke:
-        return load_vqvae(vae or OFFICIAL_TOKENIZER, scales).requires_grad_(False)
+        return load_vqvae(vae or OFFICIAL_TOKENIZER, scales, kind=kind, flag=TOKENIZER_FLAG).requires_grad_(False)
     say("note: --smoke without --vae uses an untrained tokenizer, so its pictures are noise")
-    model = VQVAE(replace(SMOKE_TOKENIZER, patch_nums=scales or SMOKE_TOKENIZER.patch_nums))
+    config = config_class(kind, VQVAEConfig)(**asdict(SMOKE_TOKENIZER))
+    model = kind(replace(config, patch_nums=scales or config.patch_nums))
     torch.nn.init.normal_(model.quantize.embedding.weight, std=0.2)  # about the size of untrained features
     return model.eval().requires_grad_(False)
+
+
+def check_codes(tokenizer: VQVAE, transformer: str) -> None:
+    """Stop unless a tokenizer has the codes that a transformer was trained on. Its decoder may have been tuned."""
+    path = _locate(transformer)
+    if path.is_dir():
+        own = read_tensors(model_folder(path) / "tokenizer" / "model.safetensors")
+    elif is_training_checkpoint(transformer):
+        own = _official_state(path, "vae_local")
+    else:
+        return  # a released file does not hold its tokenizer
+
+    given = tokenizer.state_dict()
+    for name in sorted(name for name in own.keys() | given.keys() if name.startswith(SHAPES_CODES)):
+        fits = name in own and name in given and own[name].shape == given[name].shape
+        if not (fits and torch.allclose(own[name].float(), given[name], rtol=1e-3, atol=1e-6)):  # as fp16 rounds
+            raise UserError(
+                f"--vae has other codes than the model learned, as its {name} differs, so the samples would be wrong.\n"
+                f"Leave --vae out, or train the model on these codes: train_var.py --init-from {transformer} with that "
+                "--vae."
+            )
 
 
 def light_tokenizer_side(name: str | None) -> int | None:
@@ -164,9 +203,10 @@ def light_tokenizer_side(name: str | None) -> int | None:
     path = Path(name or "").expanduser()
     for folder in (path / "model" / "tokenizer", path / "tokenizer", path / "model", path) if name else ():
         if (folder / "config.json").is_file():
-            with suppress(UserError):
-                config = load_model(folder, VQVAE).config
-                return config.image_size if config.light else None
+            settings = read_json(folder / "config.json")
+            if not settings.get("light"):
+                return None
+            return VQVAEConfig(ch_mult=settings["ch_mult"], patch_nums=settings["patch_nums"]).image_size
     return None
 
 
@@ -182,11 +222,11 @@ def stored_sampling(name: str | None) -> dict[str, Any]:
     return next((read_json(path) for path in paths if name and path.is_file()), {})
 
 
-def own_tokenizer(run: Path) -> VQVAE | None:
+def own_tokenizer(run: Path, kind: type[VQVAE] = VQVAE) -> VQVAE | None:
     """The copy that a run keeps."""
     for folder in tokenizer_folders(run):
         with suppress(UserError):
-            tokenizer = load_model(folder, VQVAE).requires_grad_(False)
+            tokenizer = rebuild(folder, kind, config_class(kind, VQVAEConfig), TOKENIZER_FLAG).requires_grad_(False)
             if is_tokenizer_of(run, tokenizer):
                 say(f"note: the run goes on with its own copy of the tokenizer, {folder}")
                 return tokenizer
@@ -204,7 +244,7 @@ def keep_tokenizer(run: Run, tokenizer: VQVAE) -> None:
 
 def save_var(model: VAR, folder: Path, tokenizer: VQVAE) -> None:
     """With its tokenizer, without which the weights mean nothing."""
-    save_model(model, folder)
+    save_model(model, folder, example_scales)
     save_model(tokenizer, folder / "tokenizer")
 
     if tokenizer.config.light:  # docs/scoring.md has the measurement

@@ -31,11 +31,11 @@ def scale_by_scale(model: VQVAE, images: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def score_tokenizer(accelerator: Accelerator, options: Any) -> None:
+def score_tokenizer(accelerator: Accelerator, options: Any, kind: type[VQVAE] = VQVAE) -> None:
     """The whole job, with that script's options. `--features` adds a Fréchet distance."""
     outputs = ("results.json", "scales.png")
     saved, folder, options, request = start_evaluation(accelerator, options, options.data, outputs, locate_tokenizer)
-    model = load_vqvae(str(saved), parse_scales(options.pn) if options.pn else None)
+    model = load_vqvae(str(saved), parse_scales(options.pn) if options.pn else None, kind=kind)
     config = model.config
     if options.image_size not in (None, config.image_size) and was_typed(options, "image_size"):
         raise UserError(f"with these scales the tokenizer reads {config.image_size} pixels: leave --image-size out")
