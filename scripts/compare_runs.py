@@ -37,7 +37,17 @@ INCIDENTAL |= {"save_minutes", "keep_checkpoints", "report_to", "project", "run_
 INCIDENTAL |= {"fingerprints", "timeout_minutes", "profile", "fork"}  # a fork shows in the history
 NOTEBOOKS = ("ipykernel_launcher", "colab_kernel_launcher")  # which earlier releases took for the script
 MODEL_OPTIONS = ("init_from", "vae", "clusters", "perceptual")
-NOT_FIGURES = ("step", "steps", "epoch", "examples", "num_processes", "micro_batches", "gathered_batch", "copies")
+NOT_FIGURES = (
+    "step",
+    "steps",
+    "planned_steps",
+    "epoch",
+    "examples",
+    "num_processes",
+    "micro_batches",
+    "gathered_batch",
+    "copies",
+)
 NOT_CURVES = ("lr", "wd", "stage", "data_wait_share")
 BEST = "\nEach run's best evaluation was chosen on the images that it is scored on, so these results are optimistic.\n"
 MOST_PANELS = 9

@@ -135,8 +135,9 @@ def score(accelerator: Accelerator, net: nn.Module, stream: Stream, episodes: in
     sums = torch.zeros((), dtype=torch.float64)  # only sums are kept, so memory stays flat
     squares = torch.zeros((), dtype=torch.float64)
     for indices in tqdm(loader, stream.name, leave=False, disable=not accelerator.is_main_process or None):
+        batch = draw_episodes(stream, indices.tolist())  # outside autocast, which would round the rotations
         with accelerator.autocast():
-            outcome = net(draw_episodes(stream, indices.tolist()))
+            outcome = net(batch)
         figures = [each.float() for each in (outcome.loss, outcome.correct) if each is not None]
         by_task = torch.stack([each.reshape(len(each), stream.config.tasks, -1).mean(2) for each in figures], 1)
         # One row per episode, so that the repeats which fill the last batch can be dropped.
@@ -162,8 +163,9 @@ def score_forgetting(accelerator: Accelerator, net: nn.Module, stream: Stream, e
     loader = accelerator.prepare(tk.index_loader(accelerator, episodes, micro_batch))
     rows = []
     for indices in tqdm(loader, "forgetting", leave=False, disable=not accelerator.is_main_process or None):
+        batch = draw_episodes(stream, indices.tolist())
         with accelerator.autocast():
-            matrices = scores_along(net, draw_episodes(stream, indices.tolist()), stream.config)
+            matrices = scores_along(net, batch, stream.config)
         rows.append(accelerator.gather_for_metrics(matrices).cpu())
     return summarise(torch.cat(rows), stream.config.classifies)
 

@@ -20,7 +20,7 @@ from trainkit.check import jobs
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 300  # seconds after which a job counts as hung
-TIMINGS = ("_per_second", "_seconds", "_wait_share")
+TIMINGS = ("_per_second", "_seconds", "_wait_share", "_sent_per_step")
 jobs.FORKS.set_forkserver_preload([*jobs.PRELOADED, "preloaded"])
 
 

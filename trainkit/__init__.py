@@ -29,6 +29,7 @@ from trainkit.run.loop import end_step, evaluation_batches, evaluation_due, step
 from trainkit.run.metrics import log_evaluation, log_picture, record
 from trainkit.run.micro_batches import example_noise, gather_with_gradients, mean_count
 from trainkit.run.outputs import claim_folder, claim_output, output_folder
+from trainkit.run.per_process import register_per_process
 from trainkit.run.records import read_record
 from trainkit.run.results import finish_job, finish_run, keep_best, log_and_keep_best
 from trainkit.run.settle import settle_options
@@ -146,6 +147,7 @@ __all__ = [
     "read_command",
     "read_record",
     "record",
+    "register_per_process",
     "replacing",
     "resume",
     "resumed_config",

@@ -5,9 +5,10 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -18,10 +19,12 @@ from types import TracebackType
 from typing import Any, TextIO, cast
 
 from torch import OutOfMemoryError
+from torch.distributed import DistError, distributed_c10d
 from tqdm import tqdm
 
 from trainkit.transcript import add_to_transcript
 
+FAILED = "accelerate-vision/failed"  # the key that a failing process sets in its job's store
 OUR_MODELS = Path(__file__).resolve().parents[1] / "models"
 
 
@@ -144,7 +147,8 @@ def is_device_fault(error: BaseException) -> bool:
 
 def end_workers() -> None:
     """Kill the loader's worker processes, which ignore gentler signals."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise for each
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise for each
     for worker in multiprocessing.active_children():
         if worker.daemon:
             worker.kill()
@@ -168,8 +172,14 @@ def exit_on_error(
         error = UserError(f"out of memory ({one_line(error)[:120]}): {memory_advice}")
     if is_lost_peer(error):
         error = UserError(
-            f"another process has died or hangs ({one_line(error)[:200]}): its own output may say why. The same "
-            "command resumes the job, and --timeout-minutes allows slower steps"
+            f"another process has died or hangs ({one_line(error)[:200]}): its own output may say why, or "
+            "a call that waits for all processes, such as an evaluation, was made by only some. The same command "
+            "resumes the job, and --timeout-minutes allows slower steps"
+        )
+    if isinstance(error, RuntimeError) and "mixed torch.Tensor and DTensor" in str(error):
+        error = UserError(
+            f"a sharded weight met one that is not ({one_line(error)[:80]}): make a teacher or an average with "
+            "copy.deepcopy(model) after tk.init_model or tk.shard, so that it is sharded too"
         )
     if isinstance(error, UserError):
         # An error from a loader worker arrives with that worker's traceback in front of its message.
@@ -183,4 +193,6 @@ def exit_on_error(
     end_workers()
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         sys.stdout.flush()
+        with suppress(DistError, ValueError):  # the processes may not be connected, or no longer
+            distributed_c10d._get_default_store().set(FAILED, "")
         os._exit(1)  # a normal exit can wait for collectives that the others will never join

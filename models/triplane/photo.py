@@ -58,6 +58,20 @@ def at_pixels(maps: Tensor, poses: Tensor, points: Tensor) -> Tensor:
     return F.grid_sample(maps, places[:, None], align_corners=False)[:, :, 0]
 
 
+def averaged(maps: Tensor, side: int) -> Tensor:
+    """(b, c, y, x) square maps -> (b, c, side, side), as by adaptive pooling."""
+    length = maps.shape[-1]
+    if length % side == 0:
+        return F.adaptive_avg_pool2d(maps, side)
+    # Apple's MPS cannot pool to such a size, so these are the same windows as a matrix.
+    rows = torch.arange(side, device=maps.device)[:, None]
+    columns = torch.arange(length, device=maps.device)
+    in_window = (columns >= rows * length // side) & (columns * side < (rows + 1) * length)
+    weights = in_window / in_window.sum(1, keepdim=True)
+    with full_precision(maps.device):
+        return weights @ maps.float() @ weights.T
+
+
 def _along_points(layer: Any, x: Tensor) -> Tensor:
     """A linear layer on (b, c, n), which spares transposing what the lookups give."""
     return torch.baddbmm(layer.bias[:, None], layer.weight.expand(len(x), -1, -1), x)
@@ -104,7 +118,7 @@ class PhotoToPlanes(nn.Module):
 
     def tokens(self, photos: Tensor, maps: Tensor, poses: Tensor) -> Tensor:
         grid = self.config.grid
-        volume = at_pixels(F.interpolate(maps, 2 * grid, mode="area"), poses, self.cells.expand(len(maps), -1, -1))
+        volume = at_pixels(averaged(maps, 2 * grid), poses, self.cells.expand(len(maps), -1, -1))
         volume = volume.unflatten(2, [2 * grid] * 3)
         # Rows, columns and depth of each plane, in the order of PLANE_AXES.
         stacks = [rearrange(volume, f"b c x y z -> b c {axes}") for axes in ("y x z", "z y x", "x z y")]

@@ -16,7 +16,7 @@ from trainkit.launch.presets import PRESETS, find_preset
 from trainkit.tasks.meta.classes import Pool, read_pool, split_classes
 from trainkit.tasks.meta.config import KNOWN, Recipe, overridden, read_config, typed
 from trainkit.tasks.meta.episodes import Stream, draw_episodes, rotate
-from trainkit.tasks.meta.runs import build_learner
+from trainkit.tasks.meta.runs import build_learner, learner_class
 
 CPU = torch.device("cpu")
 TINY = dict(tasks=5, train_shots=2, test_shots=3, x_c=1, x_h=16, x_w=16, hidden_dim=16, qk_dim=4, v_dim=4, y_vocab=5)
@@ -41,7 +41,8 @@ def test_every_preset_runs_on_the_meta_device(path):
     model, data = (path.stem, "digits") if path.parent.name == "model" else ("tf_s", path.stem)
     keys = read_config(find_preset(model, "meta/model")) | read_config(find_preset(data, "meta/data"))
     assert keys.keys() <= KNOWN
-    config = typed(MetaConfig, keys | dict(tasks=2, train_shots=1, hidden_dim=16, v_dim=8, qk_dim=8, fast_dim=8))
+    config_kind = tk.config_class(learner_class(keys))
+    config = typed(config_kind, keys | dict(tasks=2, train_shots=1, hidden_dim=16, v_dim=8, qk_dim=8, fast_dim=8))
     pixels = torch.zeros(12, config.x_c, config.x_w, config.x_w, dtype=torch.uint8)
     pool = Pool(pixels, {"a": np.arange(6), "b": np.arange(6, 12)}, ("a", "b"), (), "")
     stream = Stream(config, 0, "meta-train", CPU, pool if config.input_type == "image" else None, pool.names)
@@ -80,7 +81,8 @@ def test_yaml_as_people_type_it_and_upstreams_includes(tmp_path):
 def test_a_bad_config_is_named(text, cause, tmp_path):
     (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(tk.UserError, match=cause):
-        typed(MetaConfig, read_config(tmp_path / "a.yaml"))
+        keys = read_config(tmp_path / "a.yaml")
+        typed(tk.config_class(learner_class(keys)), keys)
 
 
 def test_the_split_is_upstreams_or_the_users(pool, tmp_path):

@@ -147,7 +147,7 @@ def test_a_frozen_backbone_sees_each_image_once_and_stays_as_it_was(photos, tmp_
     for more in (["--stop-after", 3], []):
         output = launch(SCRIPT, *flags, *more, prelude=COUNT_IMAGES, env={"XDG_CACHE_HOME": tmp_path})
         seen.append(sum(int(line[4:]) for line in output.splitlines() if line.startswith("saw ")))
-    assert seen == [2 + 70, 2]  # two test images find the head and the unused parameters
+    assert seen == [2 + 4 + 70, 2 + 4]  # two find the head and the unused parameters, and four make known answers
     before, after = load_file(source / "model.safetensors"), weights(tmp_path / "run")
     assert [name for name in before if not torch.equal(before[name], after[name])] == [
         "classifier.1.bias",

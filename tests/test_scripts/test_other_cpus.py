@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 from captures import local_rays, poses, trace, write
 from launching import command, flags_that_resume, launch, refusal, results
+from safetensors.torch import load_file
 from stored_runs import some_weights, words_of
+
+import trainkit as tk
+from models.meta import LEARNERS
+from models.resnet import ResNet
+from models.triplane.direct import Planes
+from models.triplane.photo import PhotoToPlanes
+from trainkit.tasks.imagegpt import load_imagegpt
+from trainkit.tasks.var import load_var, load_vqvae
 
 LENS = dict(w=16, h=16, fl_x=24, fl_y=24, cx=8, cy=8)
 OTHER_KERNELS = {"MKL_CBWR": "COMPATIBLE", "ATEN_CPU_CAPABILITY": "default"}
@@ -88,3 +97,31 @@ def test_an_old_fit_is_found_when_its_views_have_moved(stored):
     assert "resuming from step 2" in launch(script, *flags_that_resume(script, flags, home), cwd=home)
     (run,) = (home / "runs").iterdir()
     assert some_weights(run) == pytest.approx(results(home, "expected.json")["weights"], abs=2e-4)
+
+
+TRAIN_EACH = """
+import runpy, sys
+for number, command in enumerate(sys.argv[2:]):
+    script, *flags = command.split()
+    main = runpy.run_path(f"scripts/{script}")["main"]
+    main(["--smoke", "--max-steps", "3", "--report-to", "none", *flags, "--output-dir", f"{sys.argv[1]}/{number}"])
+"""
+LOADERS = {
+    "train_cifar.py": lambda run: tk.load_model(run, ResNet),
+    "pretrain_imagegpt.py --samples 0": load_imagegpt,
+    "train_var.py --samples 0": lambda run: (load_var(run), load_vqvae(run)),
+    "train_meta.py -mc oml": lambda run: tk.load_model(run, LEARNERS["OML"]),
+    "train_meta.py -mc anml": lambda run: tk.load_model(run, LEARNERS["ANML"]),
+    "train_meta.py -mc alpaca": lambda run: tk.load_model(run, LEARNERS["ALPaCA"]),
+    "fit_triplane.py": lambda run: tk.load_model(run, Planes),
+    "train_triplane.py": lambda run: tk.load_model(run, PhotoToPlanes),
+}
+
+
+@pytest.mark.long
+def test_a_model_that_other_kernels_saved_gives_its_known_answer(tmp_path):
+    command(sys.executable, "-c", TRAIN_EACH, tmp_path, *LOADERS, env=OTHER_KERNELS)
+    for number, load in enumerate(LOADERS.values()):
+        assert load(str(tmp_path / str(number)))
+        # Nor has a tolerance grown so far that the check is empty.
+        assert load_file(tmp_path / f"{number}/model/known_answer.safetensors")["tolerance"] < 5e-3

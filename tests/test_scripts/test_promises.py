@@ -1,7 +1,7 @@
 """One row for each training script: exact resume, the same training on any number of processes, and compilation."""
 
 import pytest
-from launching import ROOT, after_step, assert_same_weights, launch, results, tiny_vit
+from launching import ROOT, after_step, assert_same_weights, launch, results, tiny_vit, weights
 
 from trainkit.check.promises import Trial, exact_metrics, exact_resume, same_training
 
@@ -49,7 +49,8 @@ def trial_of(row, scratch, *more):
 def test_a_killed_run_with_compressed_gradients_resumes_to_the_same_bits_on_four_processes(row, tmp_path):
     trial = trial_of(row, tmp_path, "--quantization-bits", 3)
     assert_ok(exact_resume(trial, processes=4))
-    assert "bytes_sent_per_step" in results(trial.unbroken(4))
+    whole = sum(weight.nbytes for weight in weights(trial.unbroken(4)).values())
+    assert 0 < results(trial.unbroken(4))["bytes_sent_per_step"] < whole  # an exact ring of four sends 1.5 times that
 
 
 @pytest.mark.long
@@ -63,7 +64,7 @@ def test_the_checker_finds_the_first_three_promises_kept(row, tmp_path):
     assert ("the loss gathers" in verdict.reason) == ("simclr" in row) and "first in" not in verdict.reason
     processes = 4 if row == ON_FOUR[0] else 2
     assert_ok(exact_resume(trial, processes))
-    assert "bytes_sent_per_step" not in results(trial.unbroken(processes))
+    assert "bytes_sent_per_step" not in results(trial.unbroken(1))
 
 
 @pytest.mark.long

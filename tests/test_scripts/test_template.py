@@ -140,8 +140,8 @@ def test_a_run_keeps_the_scripts_text_and_says_when_it_has_changed(tmp_path):
     words = [script, "--smoke", "--max-steps", 3, "--output-dir", tmp_path / "run"]
     texts = [script.read_text()]
     assert "warning" not in launch(*words, "--stop-after", 1) + launch(*words, "--stop-after", 1)
-    for state in ("resuming", "is finished"):
-        texts.append(f"{texts[-1]}# an edit\n")
+    for state, edit in {"resuming": "EDITED = 1", "is finished": "# a comment"}.items():
+        texts.append(f"{texts[-1]}{edit}\n")
         script.write_text(texts[-1])
         output = launch(*words)
         assert state in output and ("note: mine.py has changed" in output) == (state == "resuming")

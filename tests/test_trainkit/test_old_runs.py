@@ -112,3 +112,12 @@ def test_an_old_mark_still_says_whose_the_output_is(tmp_path):
         patch.setattr("sys.argv", ["sample_var.py"])
         assert tk.claim_folder(tmp_path, ["grid.png"], "0123", "4567") == tmp_path
     assert (tmp_path / "grid.png").exists()
+
+
+def test_an_old_run_keeps_its_seed_for_evaluation(stored):
+    run = run_in(stored("cf1ab9e", "template"))
+    description = json.loads((run / "run.json").read_text())
+    description["options"]["seed"] = description["request"]["values"]["seed"] = 7
+    (run / "run.json").write_text(json.dumps(description))
+    launch("template.py", "--output-dir", run, "--data", run.parents[1] / "photos")
+    assert json.loads((run / "run.json").read_text())["options"]["eval_seed"] == 7

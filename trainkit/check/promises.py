@@ -1,6 +1,7 @@
 """Promises 1 to 3, each judged by comparing short runs of a script."""
 
 import math
+import re
 import shutil
 import signal
 from collections.abc import Mapping, Sequence
@@ -32,6 +33,12 @@ FIXED_FLAGS = ("--cpu", "--mixed-precision", "no", "--report-to", "none")
 class Verdict(NamedTuple):
     outcome: Literal["ok", "FAILED", "not checked"]
     reason: str
+
+
+OWN_DIVISOR = (
+    "A loss must be a mean with the same divisor in every micro-batch. With class weights or ignored labels, divide "
+    "its sum by tk.mean_count, as under 'Class weights' in docs/change-the-loop.md"
+)
 
 
 class LaunchFailed(Exception):
@@ -73,6 +80,8 @@ class Trial:
             signals = [-code for code in job.codes if code and code < 0]
             crashes = [signal.strsignal(each) for each in signals if each != signal.SIGTERM]  # which Job.finish sends
             cause = (errors or crashes or lines or ["no message"])[-1]
+            if own := re.search(r"^error: (?:.*\n(?!error: ))*.*", job.output.strip(), re.MULTILINE):
+                cause = own[0]  # the first is the cause, and its further lines have the fix
             raise LaunchFailed(f"on {who} it ends with: {cause}")
         if not (folder / NOTES).exists():
             raise LaunchFailed("it never calls tk.start_run and tk.finish_run, so it has no run to check")
@@ -80,7 +89,7 @@ class Trial:
 
     def unbroken(self, processes: int) -> Path:
         folder = self.scratch / f"unbroken-{processes}"
-        return folder if (folder / NOTES).exists() else self.launch(folder.name, processes)
+        return folder if (folder / "results.json").exists() else self.launch(folder.name, processes)
 
     def evaluated_again(self, processes: int, *more: object) -> Path:
         """The one-process run, resumed as if a signal had come during its last evaluation."""
@@ -155,7 +164,8 @@ def same_training(trial: Trial, processes: int = 2, *more: object) -> Verdict:
             stage = first_stage(held_two, held_one, step)
             words = f"{many} differ from {whole}, first in the {stage} of step {step}"
             if parts_at is not None or stage != STAGES["inputs"]:
-                return failed(f"with batch norm and random numbers held equal, {words}")
+                hint = f". {OWN_DIVISOR}" if stage in (STAGES["loss"], "gradients") else ""
+                return failed(f"with batch norm and random numbers held equal, {words}{hint}")
 
     twin = accumulated if parts_at is None else trial.unbroken(1) if whole_matches else None
     if twin and (difference := _difference(_losses(spread), _losses(twin), LOSS_TOLERANCE)):

@@ -44,28 +44,25 @@ class Compression:
     factors: dict[str, Tensor] = field(default_factory=dict)  # PowerSGD's, which are the same on every process
 
     def reset(self) -> None:
-        self.residuals.clear()
         self.factors.clear()
         self.step = 0
 
     def save(self, checkpoint: Path) -> None:
-        """The residuals differ between ranks, so each writes its own."""
-        if self.feedback:
-            save_file(self.residuals, checkpoint / f"residuals_{dist.get_rank()}.safetensors")
         if self.factors and dist.get_rank() == 0:
             save_file(self.factors, checkpoint / FACTORS)
 
     def load(self, checkpoint: Path, step: int) -> None:
-        """What is owed to the weights is the sum over ranks, so on fewer ranks the files are shared out and added."""
         device = next(iter(self.names)).device
         self.step = step
         if (checkpoint / FACTORS).exists():
             self.factors = {name: factor.to(device) for name, factor in load_file(checkpoint / FACTORS).items()}
-        files = sorted(checkpoint.glob("residuals_*.safetensors"), key=lambda file: int(file.stem.rpartition("_")[2]))
-        self.residuals = {}
-        for file in files[dist.get_rank() :: dist.get_world_size()]:
-            for name, residual in load_file(file).items():
-                self.residuals[name] = residual.to(device) + self.residuals.get(name, 0)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """What each process has of its own. The weights are owed the sum of these over the processes."""
+        return self.residuals
+
+    def load_state_dict(self, residuals: dict[str, Tensor]) -> None:
+        self.residuals = residuals
 
 
 @dataclass

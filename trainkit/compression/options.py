@@ -6,6 +6,7 @@ from trainkit.compression.hook import Compression, quantised_allreduce
 from trainkit.compression.powersgd import low_rank_allreduce
 from trainkit.errors import UserError, say, say_once
 from trainkit.launch.options import compression_flag
+from trainkit.run.per_process import register_per_process
 from trainkit.run.prepared import find_ddp
 from trainkit.run.state import Run
 
@@ -40,6 +41,7 @@ def compress_gradients(run: Run, prepared: nn.Module) -> None:
             raise UserError("--powersgd-rank cannot follow fp16's loss scale: give --mixed-precision bf16, or no")
         run.hook_state = Compression(names, bits, feedback=True, seed=options.seed, rank=options.powersgd_rank)
         ddp.register_comm_hook(run.hook_state, low_rank_allreduce)
+        register_per_process(run, "residuals", run.hook_state, additive=True)
         say(f"gradients: PowerSGD of rank {options.powersgd_rank}")
         return
 
@@ -57,4 +59,6 @@ def compress_gradients(run: Run, prepared: nn.Module) -> None:
         scaler=run.accelerator.scaler,
     )
     ddp.register_comm_hook(run.hook_state, quantised_allreduce)
+    if feedback:
+        register_per_process(run, "residuals", run.hook_state, additive=True)
     say(f"gradients: {bits} bits, {options.quantization_rounding} rounding, feedback {'on' if feedback else 'off'}")

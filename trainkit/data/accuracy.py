@@ -9,6 +9,7 @@ from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from trainkit.data.sets import ImageSet
+from trainkit.errors import UserError
 from trainkit.run.metrics import ANSWERS
 
 
@@ -50,6 +51,11 @@ def accuracy_scores(correct: Tensor, positions: Tensor, images: ImageSet) -> dic
         positions: the gathered batches' `indices`, in the same order.
         images: the split that was evaluated.
     """
+    if len(positions.unique()) < len(positions):
+        raise UserError(
+            "some images were scored twice, as the repeats that fill the last batch were kept. Inside the loop over "
+            "the batches, write:\n  correct, positions = accelerator.gather_for_metrics((correct, batch.indices))"
+        )
     whole = correct.cpu().numpy().astype(bool)
     unseen = unseen_among(images, positions)
     right = whole[unseen]

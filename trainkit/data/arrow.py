@@ -3,6 +3,7 @@
 They are memory-mapped by `datasets`, which is imported late as it is slow.
 """
 
+import errno
 import json
 import re
 import shutil
@@ -17,19 +18,21 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from filelock import FileLock
 
 from trainkit.data import columns as c
 from trainkit.data.columns import Reading, Table, Undecided, as_column, called, paste, some, split_word
 from trainkit.data.files import normal, revision_of
 from trainkit.data.images import Encoded, Item
 from trainkit.errors import UserError, blame, one_line, say
-from trainkit.store.cache import is_sealed, seal, writable_or_temporary
+from trainkit.store.cache import in_place_of, is_sealed, is_writable, seal
 from trainkit.store.files import cache_dir, digest
 
 # Tried when no column is called image or has that type. The first are WebDataset's.
 IMAGE_NAMES = ("jpg", "jpeg", "png", "webp", "image_bytes", "bytes", "file_name", "filename", "file", "image_path")
 PATH_NAMES = ("file_path", "filepath", "path")
 Shards = list[tuple[str, Any]]  # each is a split's name and a datasets.Dataset, which has its own features
+FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -169,12 +172,25 @@ def _load(paths: list[Path]) -> list[Any]:
 
 def _convert(kind: str, paths: list[Path]) -> Any:
     """`datasets` rewrites the files as Arrow, to map them. A copy that is not as it was left is made again."""
-    import datasets
+    from datasets.exceptions import DatasetGenerationError
 
     cache = cache_dir() / "arrow" / revision_of(paths)
-    if not is_sealed(cache):
-        cache = writable_or_temporary(cache)
-        shutil.rmtree(cache, ignore_errors=True)
+    if is_writable(cache.parent):
+        with FileLock(cache.with_suffix(".lock")):  # or a second job would take the first one's draft for damage
+            if not is_sealed(cache):
+                shutil.rmtree(cache, ignore_errors=True)
+            try:
+                return _as_arrow(kind, paths, cache)
+            except (OSError, DatasetGenerationError) as error:
+                if not any(getattr(each, "errno", None) in FULL for each in (error, error.__cause__)):
+                    raise
+                shutil.rmtree(cache, ignore_errors=True)  # the part that took the last room
+    return _as_arrow(kind, paths, in_place_of(cache))
+
+
+def _as_arrow(kind: str, paths: list[Path], cache: Path) -> Any:
+    import datasets
+
     patterns = [re.sub(r"([*?[])", r"[\1]", str(path.absolute())) for path in paths]  # it expands wildcards
     if kind == "parquet":
         table = datasets.Dataset.from_parquet(patterns, cache_dir=str(cache))

@@ -1,4 +1,4 @@
-"""The datasets that have a name: torchvision downloads and checks them, and scikit-learn ships the digits.
+"""The datasets that have a name: torchvision knows their addresses and checksums, and scikit-learn ships the digits.
 
 Their archives are also read where they lie, without being unpacked.
 """
@@ -8,7 +8,6 @@ import hashlib
 import io
 import pickle
 import re
-import socket
 import tarfile
 import zipfile
 import zlib
@@ -18,9 +17,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from filelock import FileLock
 from torchvision import datasets
 
 from trainkit.data.columns import Table
+from trainkit.data.downloads import download
 from trainkit.data.files import is_image, revision_of, walk
 from trainkit.data.images import Encoded
 from trainkit.errors import UserError, blame, one_line
@@ -38,7 +39,12 @@ TORCHVISION = {
 ARCHIVES = [f"{split}-{part}-ubyte.gz" for split in ("train", "t10k") for part in ("images-idx3", "labels-idx1")]
 # The two MNISTs share those names. Checksums cannot tell them apart, as Debian compresses its copy afresh.
 FIRST_TEST_LABELS = {"mnist": [7, 2, 1, 0, 4, 1], "fashion-mnist": [9, 2, 1, 1, 6, 1]}
-SILENCE_SECONDS = 10  # after which a download counts as failed
+ON_THE_HUB = {
+    "cifar10": "uoft-cs/cifar10",
+    "cifar100": "uoft-cs/cifar100",
+    "mnist": "ylecun/mnist",
+    "fashion-mnist": "zalando-datasets/fashion_mnist",
+}
 IMAGE_BYTES = 3 * 32 * 32
 MAX_MEMBER_BYTES = 2**28  # of a CIFAR archive; the largest official one has 148 MiB
 Split = tuple[Any, Any]  # its images and their labels
@@ -56,7 +62,7 @@ def sets_in(folder: Path) -> dict[str, Path]:
 
 
 def _has_layout(name: str, made: Path) -> bool:
-    mark = {"cifar10": "batches.meta", "cifar100": "meta", "omniglot": "images_background*"}.get(name, "raw/*-ubyte")
+    mark = {"cifar10": "batches.meta", "cifar100": "meta", "omniglot": "images_background*"}.get(name, "raw/*-ubyte*")
     return any(made.glob(mark))
 
 
@@ -71,7 +77,7 @@ def _has_archives(name: str, folder: Path) -> bool:
 
 def _read_idx(file: Path) -> np.ndarray:
     with blame(f"cannot read {file}", OSError, EOFError, zlib.error, IndexError, ValueError):
-        content = gzip.decompress(file.read_bytes())
+        content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
         shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
         return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
 
@@ -108,30 +114,58 @@ def read_named(name: str, root: Path) -> Table:
     root = sets_in(root).get(name, root)
     kind, made = TORCHVISION[name]
     if name == "omniglot":
-        if name not in sets_in(root):
-            for background in (True, False):
-                _download(name, root, background=background)
+        if not _has_archives(name, root) and _lacks_a_set(root / made):
+            for part, md5 in kind.zips_md5.items():
+                _download(name, [f"{kind.download_url_prefix}/{part}.zip"], root / made / f"{part}.zip", md5)
         return _read_omniglot(root if _has_archives(name, root) else root / made)
-    if _has_archives(name, root):
-        arrays = [_read_idx(root / file) for file in ARCHIVES]
+    if name in FIRST_TEST_LABELS:
+        arrays = [_read_idx(file) for file in _mnist_files(name, root)]
         return _table(name, [(arrays[0], arrays[1]), (arrays[2], arrays[3])], kind.classes)
+
     # CIFAR's files are pickles. torchvision opens them only if their checksums are the published ones.
-    train, test = (_download(name, root, train=train) for train in (True, False))
+    try:
+        train, test = kind(root, train=True), kind(root, train=False)
+    except RuntimeError:
+        _download(name, [kind.url], root / kind.filename, kind.tgz_md5)
+        with blame(f"cannot unpack {root / kind.filename}", OSError, RuntimeError), FileLock(root / f".{name}.lock"):
+            train, test = kind(root, train=True, download=True), kind(root, train=False)  # it finds the archive
     return _table(name, [(np.asarray(each.data), np.asarray(each.targets)) for each in (train, test)], train.classes)
 
 
-def _download(name: str, root: Path, **split: bool) -> Any:
-    timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(SILENCE_SECONDS)
+def _lacks_a_set(folder: Path) -> bool:
+    """Whether Omniglot has yet to be downloaded, or was interrupted. A folder of the user's own sets is whole."""
+    sets = {path.name for path in folder.glob("images_*")}
+    if "images_background.zip" not in sets:
+        return not sets
+    archives = [folder / f"{part}.zip" for part in datasets.Omniglot.zips_md5]
+    return not all(zipfile.is_zipfile(each) for each in archives)
+
+
+def _mnist_files(name: str, root: Path) -> list[Path]:
+    """In the order of ARCHIVES: as published, as torchvision has left them, or else downloaded."""
+    kind, made = TORCHVISION[name]
+    raw = root / made / "raw"
+    if _has_archives(name, root):
+        return [root / file for file in ARCHIVES]
+    unpacked = [raw / file.removesuffix(".gz") for file in ARCHIVES]
+    if all(map(Path.is_file, unpacked)):
+        return unpacked
+    for file, md5 in kind.resources:
+        _download(name, [mirror + file for mirror in kind.mirrors], raw / file, md5)
+    return [raw / file for file in ARCHIVES]
+
+
+def _download(name: str, urls: list[str], target: Path, md5: str) -> None:
+    way_around = "point --dataset-dir at a copy"
+    if name in ON_THE_HUB:
+        way_around = f"give the hub's copy as --data {ON_THE_HUB[name]}, or {way_around}"
     try:
-        return TORCHVISION[name][0](root, download=True, **split)
-    except (OSError, RuntimeError) as error:
+        download(urls, target, md5, way_around)
+    except OSError as error:
         raise UserError(
-            f"{name} is not in {root} and could not be downloaded ({one_line(error)}): "
-            "point --dataset-dir at a copy, or try the offline --data digits"
+            f"{name} is not in {target.parent} and could not be downloaded ({one_line(error)}). The same command goes "
+            f"on from there. You can also {way_around}, or try the offline --data digits"
         ) from error
-    finally:
-        socket.setdefaulttimeout(timeout)
 
 
 def _read_omniglot(folder: Path) -> Table:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env
 
 from trainkit.errors import UserError, exit_on_error, say, say_once
 from trainkit.launch.environment import LAUNCHER, adopt_fsdp_config, local_processes, shard_count, world_size
@@ -43,8 +43,7 @@ def accelerator_settings(
 
     cpu = _runs_on_cpu(options, processes)
     precision = _precision(options, cpu)
-    if AcceleratorState._shared_state and AcceleratorState().mixed_precision != precision:
-        AcceleratorState._reset_state()  # that of an earlier job in this process, whose process group stays
+    _forget_earlier_job(cpu, precision)
     our_handlers = [_process_group_handler(options, processes, cpu), _ddp_handler(options)]
     settings: dict[str, Any] = {
         "cpu": cpu,
@@ -55,7 +54,9 @@ def accelerator_settings(
     if training and isinstance(options, RunOptions):
         _check_batch(options, processes)
         _check_sharded_options(options)
-        settings["gradient_accumulation_steps"] = options.grad_accum
+        # By default Accelerate steps on every micro-batch while any loader stands at its last batch.
+        plugin = GradientAccumulationPlugin(num_steps=options.grad_accum, sync_with_dataloader=False)
+        settings["gradient_accumulation_plugin"] = plugin
         if mode := os.environ.get("ACCELERATE_DYNAMO_MODE"):
             os.environ["ACCELERATE_DYNAMO_MODE"] = compile_mode(mode, options)
     return settings
@@ -85,6 +86,19 @@ def allow_repeated_backward(accelerator: Accelerator) -> None:
     plugin = accelerator.state.dynamo_plugin
     plugin.mode = WITHOUT_CUDA_GRAPHS.get(plugin.mode, plugin.mode)
     config.donated_buffer = False
+
+
+def _forget_earlier_job(cpu: bool, precision: str) -> None:
+    """Accelerate keeps the device and the precision of the first job in a process."""
+    if not AcceleratorState._shared_state:
+        return
+    earlier = AcceleratorState()
+    if (earlier.device.type == "cpu") != cpu:
+        if earlier.num_processes > 1:
+            raise UserError("connected processes cannot change between CPUs and GPUs: launch this job by itself")
+        AcceleratorState._reset_state(reset_partial_state=True)
+    elif earlier.mixed_precision != precision:
+        AcceleratorState._reset_state()  # the process group stays
 
 
 def _check_plugins(sharding: bool) -> None:
@@ -194,7 +208,6 @@ def _memory_advice(options: LaunchOptions, processes: int, training: bool, shard
 
 def _runs_on_cpu(options: LaunchOptions, processes: int) -> bool:
     if options.cpu or parse_flag_from_env("ACCELERATE_USE_CPU"):
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Accelerate's save would ask each GPU for its random state
         return True
 
     gpus = torch.cuda.device_count()  # from NVML, which also counts those that CUDA cannot use

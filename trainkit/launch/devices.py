@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from accelerate.utils import send_to_device
 
 Nested = TypeVar("Nested")
@@ -15,6 +17,15 @@ Nested = TypeVar("Nested")
 def to_device(tensors: Nested, device: torch.device | str) -> Nested:
     """It does not wait on CUDA, which stages the copy. MPS would read the source later, when it may have been freed."""
     return send_to_device(tensors, device, non_blocking=torch.device(device).type == "cuda")
+
+
+@contextmanager
+def without_unused_gpus(accelerator: Accelerator) -> Iterator[None]:
+    """Around `save_state`, which would start CUDA in a job on the CPU, to ask for its random state."""
+    with ExitStack() as stack:
+        if accelerator.device.type == "cpu":
+            stack.enter_context(patch("torch.cuda.get_rng_state_all", list))
+        yield
 
 
 def seed_device(seed: int, device: torch.device) -> None:

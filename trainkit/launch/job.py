@@ -12,6 +12,7 @@ from trainkit.errors import UserError, say, say_once
 from trainkit.launch.environment import world_size
 from trainkit.launch.options import LaunchOptions
 from trainkit.launch.timeouts import SET_UP_MINUTES, long_timeout, set_timeout
+from trainkit.launch.watchdog import start_watchdog, stop_watchdog
 from trainkit.transcript import end_transcript
 
 Result = TypeVar("Result")
@@ -32,7 +33,10 @@ def start_job(accelerator: Accelerator, options: LaunchOptions) -> None:
         )
     atexit.register(PartialState().destroy_process_group)
     set_timeout(SET_UP_MINUTES)
+    if launched > 1:
+        start_watchdog()
 
+    # NCCL connects at its first collective, under the store's short timeout, so one comes before any slow work.
     # srun and mpirun can give each process its own flags. Waiting here also means that every process has chosen its
     # run folder before the main one writes there.
     everyones_flags = gather_object([options._origin.words])
@@ -40,7 +44,8 @@ def start_job(accelerator: Accelerator, options: LaunchOptions) -> None:
         raise UserError("the processes of one job were given different flags: start independent runs as separate jobs")
 
     torch.manual_seed(options.seed)
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = not options.deterministic
+    torch.backends.cudnn.deterministic = options.deterministic
     if options.tf32 is not None:
         torch.backends.cuda.matmul.allow_tf32 = options.tf32
         torch.backends.cudnn.allow_tf32 = options.tf32
@@ -65,6 +70,7 @@ def end_job(accelerator: Accelerator) -> None:
         tracker.finish()
     say_once.cache_clear()
     end_transcript()
+    stop_watchdog()
     set_timeout(SET_UP_MINUTES)
 
 

@@ -85,7 +85,7 @@ class LaunchOptions:
     output_dir: str | None = option(
         None, "where results go; by default under runs/", "--log-dir", "--local_out_dir_path", free=True
     )
-    seed: int = option(42, "the seed from which everything random follows", low=0, high=2**63 - 1)
+    seed: int = option(42, "the seed from which all that is random in training follows", low=0, high=2**63 - 1)
     cpu: bool = option(False, "use the CPU even beside a GPU", "--no-cuda", free=True)
     mixed_precision: Literal["no", "fp16", "bf16"] | None = option(
         None, "by default the run's, the launch config's, or bf16 on a GPU that has it"
@@ -93,6 +93,7 @@ class LaunchOptions:
     smoke: bool = option(False, "a tiny offline preset; other flags override it", free=True)
     _: KW_ONLY
     tf32: bool | None = option(None, "TF32 for a GPU's products; unset, only in convolutions", free=True)
+    deterministic: bool = option(False, "cuDNN's deterministic kernels, chosen without benchmarking", free=True)
     timeout_minutes: float = option(
         10.0, "how long to wait for another process in a step", above=0, high=1e5, free=True
     )
@@ -152,6 +153,7 @@ class RunOptions(LaunchOptions):
     )
     _: KW_ONLY
     workers: int = option(4, "loader processes for data on disk; at most one a core", low=0, high=256, free=True)
+    eval_seed: int = option(42, "the seed of evaluation's noise, masks and episodes", low=0, high=2**63 - 1)
     dist_backend: Literal["nccl", "gloo", "cgx"] | None = option(
         None, "by default nccl on GPUs and gloo on CPUs; cgx is the default one with --quantization-bits", free=True
     )

@@ -66,6 +66,7 @@ def _request(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     typed = ["perceptual_size"] if options.get("perceptual_size", 224) != 224 else []
     request = stored.get("request") or {"directory": os.getcwd(), "values": options, "typed": typed}
     values = options | request["values"]
+    values.setdefault("eval_seed", options.get("seed", 42))  # its evaluation followed --seed
     if isinstance(options.get("config"), dict):  # a meta-learner's, which was kept apart from the flags
         values["config"] = stored.get("asked", options).get("config", options["config"])
     return request | {"values": values}

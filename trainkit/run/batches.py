@@ -3,7 +3,7 @@
 import atexit
 import math
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -106,20 +106,35 @@ def check_warm_up(name: str, warm_up_steps: float, total_steps: int) -> None:
         )
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)  # for a second dataset
 def _epoch_order(seed: int, epoch: int, examples: int) -> Tensor:
     return torch.randperm(examples, generator=generator(seed, "order", epoch))
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _coins(seed: int, examples: int) -> Tensor:
     return torch.randint(2, (examples,), generator=generator(seed, "coins"))
 
 
-def global_batch(seed: int, step: int, examples: int, batch_size: int) -> tuple[Tensor, Tensor]:
-    """The indices and noise of the whole batch of `step`, which counts from 1."""
-    epoch, position = divmod(step - 1, examples // batch_size)
-    indices = _epoch_order(seed, epoch, examples)[position * batch_size : (position + 1) * batch_size]
+def cumulative_weights(weights: Sequence[float] | Tensor, examples: int) -> Tensor:
+    values = torch.as_tensor(weights).detach().cpu().double()
+    if values.shape != (examples,):
+        raise UserError(f"there are {examples} examples, and `weights` has the shape {tuple(values.shape)}")
+    if not (values.isfinite().all() and values.min() >= 0 and values.sum() > 0):
+        raise UserError("`weights` must be finite and not negative, and at least one must be above 0")
+    return values.cumsum(0)
+
+
+def global_batch(
+    seed: int, step: int, examples: int, batch_size: int, cumulative: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The indices and noise of the whole batch of `step`, which counts from 1. `cumulative` are any weights' sums."""
+    epoch, position = divmod(step - 1, max(1, examples // batch_size))
+    if cumulative is None:
+        indices = _epoch_order(seed, epoch, examples)[position * batch_size : (position + 1) * batch_size]
+    else:
+        draws = torch.rand(batch_size, dtype=torch.float64, generator=generator(seed, "weighted", step))
+        indices = torch.searchsorted(cumulative, draws * cumulative[-1], right=True)
     noise = torch.rand(batch_size, NOISE_COLUMNS, generator=generator(seed, "noise", step))
     noise[:, Noise.ALTERNATING] = 0.25 + 0.5 * ((_coins(seed, examples)[indices] + epoch) % 2)
     return indices, noise
@@ -142,9 +157,12 @@ class Shares(Dataset, Generic[Taken]):
     rank: int
     processes: int
     numbers: list[int] | None = None  # of its micro-batches; by default consecutive ones
+    seed: int | None = None  # by default --seed
+    cumulative_weights: Tensor | None = None
 
     def __getitem__(self, step: int) -> Share:
-        indices, noise = global_batch(self.options.seed, step, len(self.examples), self.options.batch_size)
+        seed = self.options.seed if self.seed is None else self.seed
+        indices, noise = global_batch(seed, step, len(self.examples), self.options.batch_size, self.cumulative_weights)
         count = self.options.grad_accum
         numbers = self.numbers or range(self.rank * count, (self.rank + 1) * count)
         parts = list(zip(indices.chunk(self.processes * count), noise.chunk(self.processes * count), strict=True))

@@ -12,15 +12,15 @@ from pathlib import Path
 import torch
 from accelerate.utils import load
 from safetensors import SafetensorError
-from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.serialization import get_unsafe_globals_in_checkpoint
-from torch.utils._pytree import tree_leaves
 
 from trainkit.errors import UserError, one_line, say, say_once
+from trainkit.launch.devices import without_unused_gpus
 from trainkit.run import prepared
+from trainkit.run.checks.set_up import check_all_is_checkpointed, check_nothing_else_is_sharded
 from trainkit.run.metrics import collect, flush_logs
-from trainkit.run.replicas import check_weights
+from trainkit.run.per_process import save_per_process
+from trainkit.run.replicas import check_shared_state, check_weights
 from trainkit.run.sharding import gathered
 from trainkit.run.state import Run
 from trainkit.run.thawing import note_changes
@@ -63,13 +63,17 @@ def save_checkpoint(run: Run) -> None:
     collect(run)
     check_weights(run)
     check_nothing_else_is_sharded(run)
+    check_all_is_checkpointed(run)  # an optimiser may have gained parameters
+    check_shared_state(run)
     run.progress.seconds = began - run.clock.began
     note_changes(run)
 
     # Every process writes its part of a draft.
     with drafting(run, name) as draft:
-        with gathered(prepared.checkpointed_modules(accelerator), prepared.optimizers(accelerator)):
+        modules = prepared.checkpointed_modules(accelerator)
+        with gathered(modules, prepared.optimizers(accelerator)), without_unused_gpus(accelerator):
             accelerator.save_state(str(draft))
+        save_per_process(run, draft)
         if run.hook_state:
             run.hook_state.save(draft)
         if run.state and accelerator.is_main_process:
@@ -83,17 +87,6 @@ def save_checkpoint(run: Run) -> None:
     accelerator.wait_for_everyone()
     run.clock.saved_at = time.monotonic()
     run.clock.interval.saving += time.perf_counter() - began
-
-
-def check_nothing_else_is_sharded(run: Run) -> None:
-    """Of such state, only the main process's part would be saved."""
-    others = [each for each in prepared.registered(run.accelerator) if not isinstance(each, nn.Module)]
-    states = [run.state, *(each.state_dict() for each in others)]
-    if any(isinstance(each, DTensor) for each in tree_leaves(states)):
-        raise UserError(
-            "run.state or a registered object holds sharded tensors: keep them in a copy.deepcopy of the model, "
-            "and give that to accelerator.register_for_checkpointing"
-        )
 
 
 def _publish_checkpoint(run: Run, draft: Path) -> None:

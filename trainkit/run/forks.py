@@ -54,5 +54,8 @@ def copy_from_parent(run: Run, checkpoint: Path) -> None:
 
 def _copy_folder(run: Run, source: Path, target: Path) -> None:
     with drafting(run, target.name) as draft:
-        shutil.copytree(source, draft, dirs_exist_ok=True)
+        for file in filter(Path.is_file, source.rglob("*")):  # without their modes, as the parent may be read-only
+            copy = draft / file.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
         publish(draft, target)

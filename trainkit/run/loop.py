@@ -1,23 +1,22 @@
 """What happens between optimiser steps: seeding, timing, logging, saving and stopping."""
 
-import json
 import os
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from accelerate.utils import gather_object
-from torch.distributed.fsdp import FSDPModule
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-from trainkit.errors import UserError, blame, say
+from trainkit.errors import UserError, say
 from trainkit.launch.devices import seed_generators, to_device
-from trainkit.launch.environment import LAUNCHER, command_with, shard_count
+from trainkit.launch.environment import LAUNCHER, command_with
 from trainkit.launch.job import end_job
 from trainkit.launch.timeouts import SET_UP_MINUTES, set_timeout
 from trainkit.run import prepared
@@ -27,17 +26,21 @@ from trainkit.run.batches import (
     InOrder,
     Share,
     Shares,
+    cumulative_weights,
     leave_out_unreadable,
     loader_settings,
     note_unused_workers,
 )
-from trainkit.run.checkpoints import check_nothing_else_is_sharded, save_checkpoint
+from trainkit.run.checkpoints import save_checkpoint
+from trainkit.run.checks.scores import watching_evaluation, watching_gathers
+from trainkit.run.checks.set_up import check_set_up
+from trainkit.run.checks.step import watching_steps
 from trainkit.run.datasets import Collate, as_examples
+from trainkit.run.leaving import say_left
 from trainkit.run.metrics import headline, write_row
 from trainkit.run.micro_batches import EVALUATION, MicroBatches, batch_norms, has_sync_batch_norm, micro_batch_numbers
 from trainkit.run.outputs import release_folders
-from trainkit.run.replicas import check_gradients_were_averaged, check_weights
-from trainkit.run.restore import count_checkpointed
+from trainkit.run.replicas import check_gradients_were_averaged, check_shared_state, check_weights
 from trainkit.run.schedules import check_schedulers, schedulers_of, steps_taken
 from trainkit.run.sharding import share_buffers
 from trainkit.run.state import Place, Run
@@ -45,14 +48,18 @@ from trainkit.run.stored import class_flags
 from trainkit.run.thawing import freeze_as_before
 from trainkit.run.timing import WARM_UP_STEPS, close_interval, profiled_steps, read_clock, start_profiler
 from trainkit.seeds import derive_seed
-from trainkit.store.weights import config_of, save_model
 
 POLL_SECONDS = 2.0  # `accelerate launch` kills a single process 5 s after passing on a signal, and several after 30 s
 Element = TypeVar("Element")
 
 
 def train_batches(
-    run: Run, examples: Examples[Any] | Dataset, collate_fn: Collate | None = None
+    run: Run,
+    examples: Examples[Any] | Dataset,
+    collate_fn: Collate | None = None,
+    *,
+    weights: Sequence[float] | Tensor | None = None,
+    second: Examples[Any] | Dataset | None = None,
 ) -> Iterator[tuple[int, MicroBatches[Any]]]:
     """Yield each step that is left, with this process's micro-batches on the device. Waits for all processes.
 
@@ -62,31 +69,51 @@ def train_batches(
         run: from `claim_run`, after `resume`.
         examples: one of our datasets, or any map-style Dataset.
         collate_fn: for a Dataset of your own; by default torch's.
+        weights: one for each example. A step then draws its examples in proportion to them, with replacement.
+        second: another dataset, of any size. Each micro-batch is then a pair, with as many examples of each.
     """
-    accelerator = run.accelerator
     source = as_examples(examples, collate_fn)
     run.examples = len(source)
-    run.bad_images |= getattr(source, "bad", Tally())
     if not source.streamed:
         note_unused_workers(run.options)
+    loaders = [_shares_left(run, source, run.options.seed, weights)]
+    if second is not None:
+        other = as_examples(second, None if hasattr(second, "streamed") else collate_fn)
+        fills_a_batch = len(other) >= run.options.batch_size
+        seed = derive_seed(run.options.seed, "second")
+        loaders.append(_shares_left(run, other, seed, None if fills_a_batch else torch.ones(len(other))))
 
-    # A step's examples follow from the seed and the step, so the loader simply starts after the last trained one.
     last_trained = run.progress.step
-    shares = Shares(source, run.options, accelerator.process_index, accelerator.num_processes, micro_batch_numbers(run))
-    remaining = range(last_trained + 1, run.total_steps + 1)
-    settings = loader_settings(accelerator, source, run.options.workers)
-    loader = iter(DataLoader(shares, batch_size=None, sampler=remaining, **settings))
-
     norms = batch_norms(run)
     for step in steps(run):
         began = time.perf_counter()
-        share = next(loader) if step > last_trained else Share([], {})
+        shares = [next(loader) if step > last_trained else Share([], {}) for loader in loaders]
         run.clock.interval.waiting += time.perf_counter() - began
-        if share.error:
-            _save_before_step(run)
-            raise UserError(share.error)
-        run.new_faults |= share.faults
-        yield step, MicroBatches(run, to_device(share.micro_batches, accelerator.device), norms)
+        for share in shares:
+            if share.error:
+                _save_before_step(run)
+                raise UserError(share.error)
+            run.new_faults |= share.faults
+
+        batches = shares[0].micro_batches
+        if second is not None:
+            batches = list(zip(batches, shares[1].micro_batches, strict=True))
+        yield step, MicroBatches(run, to_device(batches, run.accelerator.device), norms)
+
+
+def _shares_left(
+    run: Run, source: Examples[Any], seed: int, weights: Sequence[float] | Tensor | None
+) -> Iterator[Share]:
+    """A step's examples follow from the seed and the step, so the loader simply starts after the last trained one."""
+    accelerator = run.accelerator
+    run.bad_images |= getattr(source, "bad", Tally())
+    shares = Shares(source, run.options, accelerator.process_index, accelerator.num_processes, micro_batch_numbers(run))
+    shares.seed = seed
+    if weights is not None:
+        shares.cumulative_weights = cumulative_weights(weights, len(source))
+    remaining = range(run.progress.step + 1, run.total_steps + 1)
+    settings = loader_settings(accelerator, source, run.options.workers)
+    return iter(DataLoader(shares, batch_size=None, sampler=remaining, **settings))
 
 
 def steps(run: Run) -> Iterator[int]:
@@ -97,15 +124,14 @@ def steps(run: Run) -> Iterator[int]:
     Args:
         run: from `claim_run`, after `resume`.
     """
-    _check_set_up(run)
+    check_set_up(run)
     freeze_as_before(run)
     run.progress.gathers |= has_sync_batch_norm(run)
-    set_timeout(run.options.timeout_minutes)
 
     first = run.progress.next_step
     remaining = range(first, run.total_steps + 1)
     hidden = None if run.accelerator.is_main_process else True  # None hides the bar only where there is no terminal
-    with _noting_signals(run):
+    with _in_loop(run), watching_steps(run), watching_gathers(run.accelerator):
         for step in tqdm(remaining, initial=first - 1, total=run.total_steps, unit="step", leave=False, disable=hidden):
             _begin_step(run, step)
             scheduler_steps = [steps_taken(scheduler) for scheduler in schedulers_of(run)]
@@ -117,20 +143,22 @@ def steps(run: Run) -> Iterator[int]:
                 raise UserError(
                     "a step did not reach tk.end_step(run), so it was not logged or saved: call that in each"
                 )
-    set_timeout(SET_UP_MINUTES)
 
 
 @contextmanager
-def _noting_signals(run: Run) -> Iterator[None]:
-    """A handler only takes note. The processes then agree to save and stop, in `_poll`."""
+def _in_loop(run: Run) -> Iterator[None]:
+    """The timeout is short, and a signal's handler only takes note. The processes then agree to stop, in `_poll`."""
 
     def note_signal(number: int, frame: object) -> None:
         run.stop_signal = run.stop_signal or number
 
     handlers = {number: signal.signal(number, note_signal) for number in (signal.SIGTERM, signal.SIGINT)}
+    set_timeout(run.options.timeout_minutes)
     try:
         yield
-    finally:
+    finally:  # also after a `break`
+        say_left(run)
+        set_timeout(SET_UP_MINUTES)
         for number, handler in handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
@@ -182,7 +210,7 @@ def evaluation_due(run: Run) -> bool:
     run.clock.next_poll = step  # so that `end_step` reads the clock again
     check_weights(run)
     share_buffers([run.model, run.model_to_save, *prepared.registered(run.accelerator)])
-    seed_generators(derive_seed(run.options.seed, EVALUATION), run.accelerator.device)
+    seed_generators(derive_seed(run.options.eval_seed, EVALUATION), run.accelerator.device)
     return True
 
 
@@ -198,16 +226,17 @@ def stoppable(run: Run, batches: Iterable[Element]) -> Iterator[Element]:
     accelerator = run.accelerator
     _leave_out_unreadable(run, batches)
     first_example = 0
-    for index, batch in enumerate(batches):
-        _stop_if_signalled(run)
-        batch_number = index * accelerator.num_processes + accelerator.process_index
-        seed_generators(derive_seed(run.options.seed, EVALUATION, batch_number), accelerator.device)
-        place = Place(EVALUATION, first_example)
-        run.place = place
-        yield batch
-        first_example += accelerator.num_processes * place.size
+    with watching_evaluation(run):
+        for index, batch in enumerate(batches):
+            _stop_if_signalled(run)
+            batch_number = index * accelerator.num_processes + accelerator.process_index
+            seed_generators(derive_seed(run.options.eval_seed, EVALUATION, batch_number), accelerator.device)
+            place = Place(EVALUATION, first_example)
+            run.place = place
+            yield batch
+            first_example += accelerator.num_processes * place.size
     run.place = None
-    seed_generators(derive_seed(run.options.seed, EVALUATION), accelerator.device)
+    seed_generators(derive_seed(run.options.eval_seed, EVALUATION), accelerator.device)
 
 
 def _leave_out_unreadable(run: Run, batches: Iterable[Any]) -> None:
@@ -252,6 +281,7 @@ def end_step(run: Run, **values: float) -> None:
         clock.profiler.close()
     if steps_in_launch <= WARM_UP_STEPS and run.accelerator.num_processes > 1:
         check_weights(run)
+        check_shared_state(run)
     poll = _poll(run)
     clock.next_poll = step + poll.steps_to_next
 
@@ -322,27 +352,3 @@ def _stop(run: Run, stop_signal: int) -> NoReturn:
     release_folders()
     end_job(run.accelerator)
     sys.exit(128 + stop_signal if stop_signal else 0)  # as a shell reports a signal
-
-
-def _check_set_up(run: Run) -> None:
-    """Stop an edited script that leaves out a call on which the promises rest."""
-    if shard_count() > 1:
-        _check_sharding(run)
-    if run.save_model is save_model:
-        with blame("the model's config cannot be saved as config.json", TypeError):
-            json.dumps(config_of(run.model))
-    if run.restored is None:
-        raise UserError("every launch would start at step 1: call tk.resume(run, net) before the loop")
-    if run.restored != count_checkpointed(run):
-        raise UserError(
-            "a resumed run would reset what was prepared or registered after tk.resume: call tk.resume last"
-        )
-
-
-def _check_sharding(run: Run) -> None:
-    if not isinstance(run.model, FSDPModule):
-        raise UserError("the launch config asks for FSDP, and the script does not call tk.shard on its model")
-    check_nothing_else_is_sharded(run)
-    live = {parameter for model in prepared.models(run.accelerator) for parameter in model.parameters()}
-    if not live.issuperset(prepared.optimized_parameters(run.accelerator)):
-        raise UserError("an optimiser was built before tk.shard, so it would train nothing: build it after that call")

@@ -4,14 +4,16 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from trainkit.errors import UserError, blame, say
+from trainkit.run.checks.scores import check_scores
 from trainkit.run.state import Run
 from trainkit.run.trackers import start_trackers
 from trainkit.store.files import replacing
@@ -58,18 +60,25 @@ def stop_diverged(run: Run, what: str) -> NoReturn:
     )
 
 
+def plain_numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With Python's numbers and lists in place of torch's and NumPy's."""
+    return tree_map(lambda value: value.tolist() if hasattr(value, "tolist") else value, dict(values))
+
+
 def log_evaluation(run: Run, scores: Mapping[str, Any], prefix: str = "val_") -> None:
-    """Log an evaluation with this step. That of the last step becomes results.json.
+    """Log an evaluation with this step. That of the last step becomes results.json. Waits for all processes.
 
     Args:
         run: from `claim_run`.
         scores: the metrics by name, the same on every process.
         prefix: what their names begin with in the logs.
     """
+    scores = plain_numbers(scores)
     for name, value in scores.items():
         if isinstance(value, float) and not math.isfinite(value):
             stop_diverged(run, f"the evaluation's {name}")
-    run.progress.scores = dict(scores)
+    check_scores(run, scores)
+    run.progress.scores = scores
     run.progress.scored_step = run.progress.step
     curves = [name for name in scores if name not in ("examples", ANSWERS) and not _is_interval(name, scores)]
     run.row |= {prefix + name: scores[name] for name in curves}
@@ -96,23 +105,29 @@ def log_picture(run: Run, name: str, images: Tensor, columns: int = 8, labels: S
         save_grid(images, path, columns)
     for tracker in run.accelerator.trackers:
         if tracker.name == "tensorboard":
-            tracker.writer.add_image(name, make_grid(images.cpu(), nrow=columns), run.progress.step)
+            with writing(run.folder / "logs"):
+                tracker.writer.add_image(name, make_grid(images.cpu(), nrow=columns), run.progress.step)
+
+
+def writing(path: Path) -> AbstractContextManager[None]:
+    return blame(f"cannot write {path}; make room and run the same command", OSError)
 
 
 def write_row(run: Run, values: Mapping[str, float]) -> dict[str, Any]:
     """Write this step's line: the means since the last one, `values`, and any evaluation."""
     means = {name: total / count for name, (total, count) in run.progress.totals.items()}
-    row = {**means, **values, **run.row}
+    row = {**means, **plain_numbers(values), **run.row}
     run.progress.totals = {}
     run.row = {}
     if run.accelerator.is_main_process:
         path = run.folder / "metrics.jsonl"
-        with blame(f"cannot write {path}; make room and run the same command", OSError), path.open("a") as file:
+        with writing(path), path.open("a") as file:
             file.write(json.dumps({"step": run.progress.step, **row}) + "\n")
         for tracker in run.accelerator.trackers:
             # Only TensorBoard can forget the steps after a checkpoint. The others have them already.
             if tracker.name == "tensorboard" or run.progress.step > run.tracked_until:
-                tracker.log(row, step=run.progress.step)
+                with writing(run.folder / "logs"):
+                    tracker.log(row, step=run.progress.step)
     return row
 
 
@@ -139,7 +154,8 @@ def flush_logs(run: Run) -> None:
         os.fsync(file.fileno())
     for tracker in run.accelerator.trackers:
         if tracker.name == "tensorboard":
-            tracker.writer.flush()
+            with writing(run.folder / "logs"):
+                tracker.writer.flush()
 
 
 def stream_rows(folder: Path, quiet: bool = False) -> Iterator[tuple[bytes, dict[str, Any]]]:

@@ -183,7 +183,7 @@ def example_noise(run: Run, shape: Sequence[int], uniform: bool = False) -> Tens
     """Return noise on the device, with a row for each example of the batch in hand.
 
     A row depends on the seed, the example's place and the order of the calls, and not on the processes or the size of
-    the micro-batches. In training it also depends on the step. Every evaluation gets the same noise.
+    the micro-batches. In training it also depends on the step. In evaluation its seed is `--eval-seed`.
 
     Args:
         run: from `claim_run`, inside a loop over micro-batches or evaluation batches.
@@ -197,11 +197,13 @@ def example_noise(run: Run, shape: Sequence[int], uniform: bool = False) -> Tens
     if shape[0] != place.size:
         raise UserError(f"tk.example_noise gives a row to each of {place.size} examples, and was asked for {shape[0]}")
     first = place.first
+    seed = run.options.seed
     if place.name == EVALUATION:
+        seed = run.options.eval_seed
         first += run.accelerator.process_index * place.size
     place.draws += 1
     draw = torch.rand if uniform else torch.randn
-    streams = (generator(run.options.seed, place.name, place.draws, first + row) for row in range(place.size))
+    streams = (generator(seed, place.name, place.draws, first + row) for row in range(place.size))
     noise = torch.stack([draw(tuple(shape[1:]), generator=stream) for stream in streams])
     return to_device(noise, run.accelerator.device)
 

@@ -30,6 +30,11 @@ def registered(accelerator: Accelerator) -> list[Any]:
     return accelerator._custom_objects
 
 
+def registered_objects(accelerator: Accelerator) -> list[Any]:
+    """Those of them that are not modules."""
+    return [each for each in registered(accelerator) if not isinstance(each, nn.Module)]
+
+
 def checkpointed(accelerator: Accelerator) -> list[Any]:
     """Every object whose state `save_state` writes."""
     return [*models(accelerator), *optimizers(accelerator), *schedulers(accelerator), *registered(accelerator)]

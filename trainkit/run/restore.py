@@ -17,7 +17,10 @@ from trainkit.old_runs.runs import read_progress_json
 from trainkit.run import prepared
 from trainkit.run.bad_images import Tally
 from trainkit.run.checkpoints import PLAIN_STATE, STATE, data_folder, newest_checkpoint
+from trainkit.run.checks.set_up import count_checkpointed
 from trainkit.run.metrics import start_logs
+from trainkit.run.new_values import built_values, keeping_new_values
+from trainkit.run.per_process import load_per_process
 from trainkit.run.replicas import set_up_ddp
 from trainkit.run.schedules import adopt_schedulers, built_settings, keeping_new_settings
 from trainkit.run.sharding import splitting
@@ -41,12 +44,12 @@ def restore(run: Run, nets: list[nn.Module]) -> None:
     # What the script has built, before the checkpoint changes it.
     run.first_groups = [len(optimizer.param_groups) for optimizer in prepared.optimizers(accelerator)]
     adopt_schedulers(run)
-    built = built_settings(run)
+    built = built_settings(run) | built_values(run)
 
     checkpoint = on_main(accelerator, newest_checkpoint, run.folder, True)
     if checkpoint is not None:
         _load_progress(run, checkpoint)
-        with keeping_new_settings(run, built):
+        with keeping_new_values(run, built), keeping_new_settings(run, built):
             _load_state(run, checkpoint)
         say(f"resuming from step {run.progress.step} of {run.total_steps}")
     run.progress.built = built
@@ -56,10 +59,6 @@ def restore(run: Run, nets: list[nn.Module]) -> None:
     now = time.perf_counter()
     step = run.progress.step
     run.clock = Clock(first_step=step, step=step, read_at=now, began=now - run.progress.seconds)
-
-
-def count_checkpointed(run: Run) -> int:
-    return len(prepared.checkpointed(run.accelerator)) + (run.hook_state is not None)
 
 
 def _copy_outputs(net: nn.Module, inputs: Any, outputs: Any) -> Any:
@@ -113,6 +112,7 @@ def _load_state(run: Run, checkpoint: Path) -> None:
         _lay_out_as_parameters(optimizer.state)
         for loaded, built in zip(optimizer.param_groups, groups, strict=True):
             loaded.update(built | loaded)  # torch drops the keys that the checkpoint lacks, such as a group's name
+    load_per_process(run, checkpoint)
     if run.hook_state:
         run.hook_state.load(checkpoint, run.progress.step)
 
@@ -127,7 +127,8 @@ def _load_accelerator_state(run: Run, checkpoint: Path) -> None:
     settings: dict[str, Any] = {"map_location": "cpu"}
     if shard_count() > 1:
         settings["load_kwargs"] = {"mmap": True}  # so the files are in a machine's memory once, not once a process
-    with splitting(prepared.checkpointed_modules(accelerator), prepared.optimizers(accelerator)):
+    modules = prepared.checkpointed_modules(accelerator)
+    with splitting(modules, prepared.optimizers(accelerator)):
         accelerator.load_state(str(checkpoint), **settings)
 
     accelerator.scaler = scaler

@@ -15,8 +15,10 @@ from trainkit.launch.environment import script_name
 from trainkit.launch.job import end_job, on_main, real_precision
 from trainkit.launch.options import LaunchOptions
 from trainkit.run.checkpoints import DRAFTS, drafting
+from trainkit.run.checks.scores import check_scored_weights, saved_model
 from trainkit.run.code import read_code
-from trainkit.run.metrics import ANSWERS, headline, log_evaluation, stream_rows
+from trainkit.run.leaving import end_early
+from trainkit.run.metrics import ANSWERS, headline, log_evaluation, plain_numbers, stream_rows
 from trainkit.run.outputs import release_folders
 from trainkit.run.replicas import check_weights
 from trainkit.run.sharding import gathered, without_sharding
@@ -71,7 +73,8 @@ def keep_best(run: Run, metric: str, *, higher_is_better: bool) -> None:
 
 
 def _publish_model(run: Run, name: str) -> None:
-    model = run.model if run.model_to_save is None else run.model_to_save
+    check_scored_weights(run)
+    model = saved_model(run)
     with gathered([model]):
         if run.accelerator.is_main_process:
             _write_model(run, without_sharding(model), name)
@@ -96,17 +99,24 @@ def _write_model(run: Run, model: nn.Module, name: str) -> None:
 def finish_run(run: Run, **figures: Any) -> None:
     """Write model/, the curves, and last of all results.json, which marks the run as finished. Waits for all processes.
 
+    If the script has left the loop, as early stopping does, the run ends at that step.
+
     Args:
         run: from `claim_run`.
         figures: further entries of results.json, beside the last evaluation's scores.
     """
+    end_early(run)
     _publish_model(run, "model")
     if run.accelerator.is_main_process:
         rows = (row for _, row in stream_rows(run.folder))
         plot_curves(rows, run.folder / "pictures" / "curves.png")
         shutil.rmtree(run.folder / DRAFTS, ignore_errors=True)
 
-    results = {**run.progress.scores, **steady_speed(run), **figures, "steps": run.total_steps}
+    step = run.progress.step
+    scores = run.progress.scores if run.progress.scored_step == step else {}  # earlier ones are of other weights
+    results = {**scores, **steady_speed(run), **plain_numbers(figures), "steps": step}
+    if step < run.total_steps:
+        results["planned_steps"] = run.total_steps
     results["micro_batches"] = run.micro_batches
     if run.progress.gathers:
         results["gathered_batch"] = run.options.batch_size // run.options.grad_accum

@@ -55,7 +55,9 @@ def adopt_schedulers(run: Run) -> None:
 
 def built_settings(run: Run) -> dict[str, str]:
     """A digest of each setting as the script has built it, and under "run" one of the options and the length."""
-    built = {"run": digest(run.total_steps, training_options(run.options) | {"fork": None})}
+    options = training_options(run.options) | {"fork": None}
+    del options["eval_seed"]  # which sets nothing here, and which earlier releases lack
+    built = {"run": digest(run.total_steps, options)}
     for number, values in enumerate(_settings(run)):
         built |= {f"{number}.{name}": digest(value) for name, value in _numbers(values).items()}
     return built
@@ -72,7 +74,8 @@ def keeping_new_settings(run: Run, built: dict[str, str]) -> Iterator[None]:
     fresh_states = [deepcopy(each.state_dict()) for each in schedulers]
     yield
 
-    built_before = run.progress.built
+    built = _of_optimizers(built)
+    built_before = _of_optimizers(run.progress.built)
     if not built_before and not run.options.fork:  # an earlier release kept none, and only its length can have changed
         built_before = built | {"run": ""}
     if built_before == built:
@@ -90,6 +93,11 @@ def keeping_new_settings(run: Run, built: dict[str, str]) -> Iterator[None]:
             if is_new or id(loaded) in scheduled:
                 loaded[name] = value
     _replay(schedulers, fresh_states)
+
+
+def _of_optimizers(built: dict[str, str]) -> dict[str, str]:
+    """Without the digests that new_values.py keeps beside these."""
+    return {key: value for key, value in built.items() if key == "run" or key[0].isdecimal()}
 
 
 def _replay(schedulers: list[LRScheduler], fresh_states: list[dict[str, Any]]) -> None:

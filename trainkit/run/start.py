@@ -206,7 +206,7 @@ def _open_folder(run: Run, data: DescribedData | str, asked: Values, inherited: 
         own = read_run_json(folder)
         check_same_run(run, own, _has_data_of(run, own))
         finished_steps = _finished_steps(run)
-        if finished_steps is not None and finished_steps >= run.total_steps:
+        if finished_steps is not None and _planned_steps(run) >= run.total_steps:
             _check_finished_code(run, own, code)
             say(f"{folder} is finished, after {finished_steps} steps. A greater --epochs or --max-steps extends it")
             return True
@@ -259,6 +259,12 @@ def _finished_steps(run: Run) -> int | None:
         say(f"note: {path} is another job's, and is kept in {set_aside(path)}")
         return None
     return results["steps"]
+
+
+def _planned_steps(run: Run) -> int:
+    """Of a finished run. They are more than it took, if its script left the loop."""
+    results = read_json(run.folder / "results.json")
+    return results.get("planned_steps", results["steps"])
 
 
 def _check_finished_code(run: Run, stored: Values, code: Code) -> None:

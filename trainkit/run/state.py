@@ -25,6 +25,7 @@ class Progress:
     totals: dict[str, list[float]] = field(default_factory=dict)  # [sum, steps] of each metric since the last log line
     scores: dict[str, Any] = field(default_factory=dict)  # the latest evaluation
     scored_step: int = 0
+    scored_weights: list[list[float]] = field(default_factory=list)  # a summary of those that it scored
     seconds_per_step: float = 0.0  # in the steady state
     grad_accum: int = 0  # of the launch that trained the last step
     micro_batches_matter: bool = False  # whether batch norm or random numbers have acted in one
@@ -77,7 +78,7 @@ class Place:
 
 
 class HookState(Protocol):
-    """The state of a DDP communication hook, such as its rounding errors. Every process has its own."""
+    """The state of a DDP communication hook, beside what it gives to `register_per_process`."""
 
     bytes_per_step: int
 
@@ -123,6 +124,7 @@ class Run:
 
     # What `resume` found, against which later changes are seen
     hook_state: HookState | None = None
+    per_process: dict[str, tuple[Any, bool]] = field(default_factory=dict)  # each object, and whether it is additive
     restored: int | None = None  # how many objects a checkpoint holds; None until `resume` is called
     replicated: dict[Any, list[str]] = field(default_factory=dict)  # each DDP wrapper, and the parameters it averages
     first_trainable: dict[Tensor, bool] = field(default_factory=dict)  # each parameter's flag, as the script set it up
@@ -132,3 +134,9 @@ class Run:
     def micro_batches(self) -> int:
         """Those of a step, over all processes."""
         return self.accelerator.num_processes * self.options.grad_accum
+
+    # What the checks have seen in this launch
+    updated_step: int = 0  # the last in which an optimiser stepped
+    first_gradients: list[list[float]] = field(default_factory=list)  # a summary of those of the first steps
+    weights_noted_at: int | None = None  # the step of progress.scored_weights
+    called_saved_model: bool = True  # in that step's evaluation

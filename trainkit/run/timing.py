@@ -35,13 +35,24 @@ def read_clock(run: Run) -> None:
 
 
 def steady_speed(run: Run) -> dict[str, float]:
-    """Training examples per second in the steady state, and what compression sends."""
+    """Training examples per second in the steady state, and the bytes of gradients that a process sends."""
     figures: dict[str, float] = {}
     if run.progress.seconds_per_step:
         figures[f"{run.unit}_per_second"] = run.options.batch_size / run.progress.seconds_per_step
     if run.hook_state and run.hook_state.bytes_per_step:
         figures["bytes_sent_per_step"] = run.hook_state.bytes_per_step
+    elif sent := _exact_bytes(run):
+        figures["bytes_sent_per_step"] = sent
     return figures
+
+
+def _exact_bytes(run: Run) -> int:
+    """By a ring all-reduce of the run's model under DDP. What a hook of the script's own sends is not known."""
+    if not any(ddp.module is run.model and not ddp._comm_hooks for ddp in run.replicated):
+        return 0
+    processes = run.accelerator.num_processes
+    whole = sum(parameter.nbytes for parameter in run.model.parameters() if parameter.requires_grad)
+    return 2 * (processes - 1) * whole // processes
 
 
 def close_interval(run: Run) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Accelerate's trackers, under a project and a run name, and continued when the run resumes."""
 
+import threading
 import uuid
 from dataclasses import asdict
 from typing import Any
@@ -52,6 +53,7 @@ def start_trackers(run: Run, first_step: int) -> None:
     accelerator.project_configuration.logging_dir = str(run.folder / "logs")
     wanted = [kind for kind in options.report_to if kind != "none"]
     accelerator.log_with = filter_trackers(wanted, accelerator.logging_dir)
+    threading.excepthook = _unless_tensorboards
     accelerator.init_trackers(project, init_kwargs=_init_kwargs(known, name, first_step, resumed))
     for tracker in accelerator.trackers:
         if tracker.name in OWN_IDS:
@@ -66,6 +68,12 @@ def start_trackers(run: Run, first_step: int) -> None:
             tracker.store_init_configuration({key: str(value) for key, value in asdict(options).items()})
     if set(wanted) - {"tensorboard"} or options.project:
         write_json(path, known)
+
+
+def _unless_tensorboards(failure: threading.ExceptHookArgs) -> None:
+    """TensorBoard's writer raises its thread's error again at our next call, which then reports a full disk."""
+    if not (isinstance(failure.exc_value, OSError) and type(failure.thread).__module__.startswith("tensorboard")):
+        threading.__excepthook__(failure)
 
 
 def _init_kwargs(known: dict[str, Any], name: str | None, first_step: int, resumed: bool) -> dict[str, dict[str, Any]]:

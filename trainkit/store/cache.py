@@ -6,13 +6,14 @@ import shutil
 import tempfile
 import zlib
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainkit.errors import UserError, say_once
-from trainkit.store.files import replacing, write_json
+from trainkit.store.files import remove_drafts, replacing, write_json
 
 BLOCK = 2**20
 BLOCKS = 64  # a file with more is checked by this many, evenly spread
@@ -35,8 +36,12 @@ def spot_checksum(file: Path) -> list[int]:
     return [size, value]
 
 
+_tidy_once = cache(remove_drafts)
+
+
 def save_cached(path: Path, array: np.ndarray, notes: dict[str, Any]) -> None:
     """The notes go first, so that no array of ours is ever found without them."""
+    _tidy_once(path.parent)
     with replacing(path) as draft:
         np.save(draft, array)
         write_json(path.with_suffix(".json"), {**notes, "checksum": spot_checksum(draft)})
@@ -92,8 +97,11 @@ def is_writable(folder: Path) -> bool:
 
 def writable_or_temporary(folder: Path) -> Path:
     """`folder`, or else one that lasts as long as this process."""
-    if is_writable(folder):
-        return folder
+    return folder if is_writable(folder) else in_place_of(folder)
+
+
+def in_place_of(folder: Path) -> Path:
+    """A folder that lasts as long as this process, for a cache that is full or cannot be written."""
     say_once(f"note: {folder.parent} cannot be written, so the next launch does this work again")
     temporary = Path(tempfile.mkdtemp(prefix="accelerate-vision-"))
     atexit.register(shutil.rmtree, temporary, ignore_errors=True)

@@ -5,10 +5,13 @@ import hashlib
 import itertools
 import json
 import os
+import platform
 import re
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ import psutil
 from trainkit.errors import UserError, blame, say
 
 FORMAT_VERSION = 1  # docs/runs.md describes it
+DRAFT_SECONDS = 3600  # without a write, after which a draft counts as abandoned
 
 
 def cache_dir() -> Path:
@@ -71,7 +75,7 @@ def replacing(target: Path, keep: bool = False) -> Iterator[Path]:
         target: the file's final path.
         keep: move a target that differs from the new file to earlier/N/ first.
     """
-    draft = target.with_name(f".draft-{os.getpid()}-{target.name}")
+    draft = target.with_name(f".draft-{os.getpid()}@{_machine()}-{target.name}")
     with blame(f"cannot write {target}", OSError):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -95,11 +99,20 @@ def set_aside(*paths: Path) -> Path:
 
 
 def remove_drafts(folder: Path) -> None:
-    """Remove the drafts that a killed job left. One whose process is alive may be another job's."""
+    """Remove the drafts that a killed job left. Of another machine's process, only its silence tells that."""
     for draft in folder.glob(".draft-*"):
         with suppress(OSError, ValueError):
-            if not psutil.pid_exists(int(draft.name.split("-")[1])):
+            pid, _, machine = draft.name.split("-")[1].partition("@")
+            is_dead = machine in ("", _machine()) and not psutil.pid_exists(int(pid))
+            if is_dead or time.time() - draft.stat().st_mtime > DRAFT_SECONDS:
                 draft.unlink()
+
+
+@cache
+def _machine() -> str:
+    """Within it a process's id is its own. Two containers on one host each have a process 1."""
+    namespace = Path("/proc/self/ns/pid")
+    return digest(platform.node(), psutil.boot_time() // 3600, namespace.exists() and namespace.stat().st_ino)[:8]
 
 
 def write_json(path: Path, value: Any, keep: bool = False) -> None:

@@ -155,7 +155,8 @@ def _read(path: Path) -> tuple[list[Any], list[Tensor], float]:
             inputs.append(tensors.get(f"input.{index}."))
         else:
             parts = [tensors.get(f"input.{index}.{name}") for name in fields]
-            inputs.append(namedtuple("Argument", fields)._make(parts))
+            kind: Any = namedtuple("Argument", fields)
+            inputs.append(kind(*parts))
     outputs = [tensors[f"output.{index}"] for index in range(layout["outputs"])]
     return inputs, outputs, tensors["tolerance"].item()
 

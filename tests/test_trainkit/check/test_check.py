@@ -16,7 +16,7 @@ EMA = [
         "                optimizer.zero_grad()\n",
         "                optimizer.zero_grad()\n            ema.update_parameters(model)\n",
     ),
-    ("classify(accelerator, net, batches,", "classify(accelerator, ema, batches,"),
+    ("logits = net(images)\n", "logits = net(images) - ema.eval()(images).detach() / 2\n"),
 ]
 
 
@@ -47,11 +47,11 @@ def test_an_unregistered_ema_fails_resume(check, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("gather", ["tuple", "accelerator.gather"], ids=["not at all", "with the repeats"])
-def test_metrics_that_are_not_gathered_fail(check, tmp_path, gather):
+@pytest.mark.parametrize(("gather", "cause"), [("tuple", "different values"), ("accelerator.gather", "scored twice")])
+def test_metrics_that_are_not_gathered_fail(check, tmp_path, gather, cause):
     script = edited("train_cifar.py", tmp_path / "mine.py", ("accelerator.gather_for_metrics", gather))
     outcomes, output = check(script)
-    assert outcomes == ["FAILED", "ok", "ok"] and "score differently" in output
+    assert outcomes[0] == "FAILED" and cause in output and "gather_for_metrics(" in output
 
 
 LOSS = "F.cross_entropy(net(images), batch.labels)"

@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from workers.allreduce import BLOCK, SHAPES
 
 from trainkit.compression import hook as allreduce
+from trainkit.run.per_process import load_per_process
 
 SCRIPT = "train_cifar.py"
 QUANTISED = [index for index, shape in enumerate(SHAPES) if len(shape) > 1 and torch.Size(shape).numel() >= 1024]
@@ -94,14 +96,13 @@ def test_one_ranks_overflow_reaches_all_and_does_not_linger(ranks):
         assert all(gradient.isfinite().all() for gradient in after)
 
 
-def test_on_fewer_ranks_the_residuals_keep_their_sum(tmp_path, monkeypatch):
+def test_on_fewer_ranks_the_residuals_keep_their_sum(tmp_path):
     for rank in range(11):
         save_file({"w": torch.tensor([2.0**rank])}, tmp_path / f"residuals_{rank}.safetensors")
-    monkeypatch.setattr(allreduce.dist, "get_world_size", lambda: 3)
     states = [allreduce.Compression({torch.zeros(1): "w"}, 2) for _ in range(3)]
     for rank, state in enumerate(states):
-        monkeypatch.setattr(allreduce.dist, "get_rank", lambda rank=rank: rank)
-        state.load(tmp_path, step=0)
+        accelerator = SimpleNamespace(process_index=rank, num_processes=3, device="cpu")
+        load_per_process(SimpleNamespace(accelerator=accelerator, per_process={"residuals": (state, True)}), tmp_path)
     assert sum(state.residuals["w"] for state in states) == 2**11 - 1
 
 

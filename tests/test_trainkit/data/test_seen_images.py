@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from backbones import saved
 from launching import contents, launch, refusal, results
 from layouts import index_of, put
 from PIL import Image
@@ -107,7 +108,11 @@ def test_a_model_folder_is_as_large_for_any_number_of_images(parent, tmp_path):
     launch(*CIFAR, "--data", write(tmp_path / "data", range(300)), "--output-dir", tmp_path / "run")
     for name in ("model", "best"):
         few, many = (contents(run / name) for run in (parent.run, tmp_path / "run"))
-        assert {str(path) for path in many} - {"score.json"} == {"config.json", "model.safetensors", RECORD}
+        assert {str(path) for path in many} - {"score.json", "known_answer.safetensors"} == {
+            "config.json",
+            "model.safetensors",
+            RECORD,
+        }
         for path in ("model.safetensors", RECORD):  # the others hold floats, of any number of digits
             assert len(few[Path(path)]) == len(many[Path(path)])
 
@@ -212,3 +217,16 @@ def test_a_run_whose_evaluation_images_have_all_leaked_resumes_on_two_processes(
     (run / INDEX).write_bytes(index_bytes(replace(read_index(run), groups=np.zeros(40, np.int64))))
     launch("train_cifar.py", "--output-dir", run, processes=2)
     assert results(run)["examples"] == 8
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["dinov2", "timm-resnet", "imagegpt", "encoder"])
+def test_a_model_folder_has_no_path_of_its_data_or_of_a_local_backbone(source, digit_folders, tmp_path):
+    backbone = saved("vit" if source == "encoder" else source, tmp_path / "private-backbone")
+    words = ["finetune_classifier.py", "--model", backbone, "--data", digit_folders, "--keep-palette"]
+    if source == "encoder":
+        words = ["train_triplane.py", "--encoder", backbone, "--grid", 4]
+    launch(*words, "--smoke", "--max-steps", 1, "--output-dir", tmp_path / "run")
+    published = b"".join(file.read_bytes() for file in (tmp_path / "run" / "model").rglob("*") if file.is_file())
+    assert b"config" in published or b"architecture" in published
+    assert tmp_path.parent.name.encode() not in published

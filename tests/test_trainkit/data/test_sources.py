@@ -103,6 +103,10 @@ def test_omniglot_pools_its_sets_and_knows_the_evaluation_classes(site, tmp_path
                 archive.writestr(f"{name}/{alphabet}/character0{index // 2}/{index}.png", png(PIXELS[index]))
         monkeypatch.setitem(Omniglot.zips_md5, name, md5(file.read_bytes()))
     monkeypatch.setattr(Omniglot, "download_url_prefix", site[1])
+    (site[0] / "images_evaluation.zip").rename(site[0] / "later")
+    with pytest.raises(UserError, match="could not be downloaded"):  # which must not leave half a dataset
+        read("omniglot", dataset_dir=str(tmp_path / "sets"))
+    (site[0] / "later").rename(site[0] / "images_evaluation.zip")
     source = read("omniglot", dataset_dir=str(tmp_path / "sets"))
     assert source.index.labels.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
     assert source.index.unseen_classes == ("Angelic/character00", "Angelic/character01") == source.index.classes[:2]
@@ -110,7 +114,7 @@ def test_omniglot_pools_its_sets_and_knows_the_evaluation_classes(site, tmp_path
 
 def test_a_failed_download_names_the_way_out(tmp_path, monkeypatch):
     monkeypatch.setattr(CIFAR10, "url", f"http://127.0.0.1:{free_port()}/cifar.tar.gz")
-    with pytest.raises(UserError, match=r"could not be downloaded .*--dataset-dir"):
+    with pytest.raises(UserError, match=r"could not be downloaded .*uoft-cs/cifar10.*--dataset-dir"):
         read("cifar10", dataset_dir=str(tmp_path))
 
 

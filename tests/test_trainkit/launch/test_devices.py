@@ -14,6 +14,7 @@ import trainkit as tk
 from models.imagegpt import ImageGPT, ImageGPTConfig
 from models.muon import Muon
 from models.quantiser import SCALES, Quantiser, VQVAEConfig
+from models.triplane.photo import averaged
 from models.var import VAR, VARConfig
 from trainkit.compression import hook
 from trainkit.launch import devices
@@ -189,3 +190,17 @@ def test_an_old_torch_on_a_mac_avoids_what_it_lacks(monkeypatch):
     for version, precision in [("2.9.1", "no"), ("2.14.0", "fp16")]:
         monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
         assert tk.accelerator_settings(tk.LaunchOptions(mixed_precision="fp16"))["mixed_precision"] == precision
+
+
+def test_deterministic_turns_benchmarking_off_and_the_cpu_hides_no_gpu():
+    cudnn = "torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark, os.environ['CUDA_VISIBLE_DEVICES']"
+    settings = dict(prelude=after_step(1, f"print('cudnn', {cudnn})"), env={"CUDA_VISIBLE_DEVICES": "7"})
+    words = ["template.py", "--smoke", "--max-steps", 1, "--cpu"]
+    assert "cudnn False True 7" in launch(*words, **settings)
+    assert "cudnn True False 7" in launch(*words, "--deterministic", **settings)
+
+
+@pytest.mark.parametrize(("length", "side"), [(128, 28), (10, 4), (4, 6), (16, 4)])
+def test_the_photos_maps_are_pooled_as_torch_pools_them(length, side):
+    maps = torch.randn(2, 3, length, length)
+    torch.testing.assert_close(averaged(maps, side), F.adaptive_avg_pool2d(maps, side))

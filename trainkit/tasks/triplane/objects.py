@@ -20,7 +20,7 @@ from trainkit.errors import UserError, say
 from trainkit.launch.options import DataOptions
 from trainkit.launch.timeouts import long_timeout
 from trainkit.run.bad_images import too_many
-from trainkit.store.cache import load_cached, save_cached, writable_or_temporary
+from trainkit.store.cache import in_place_of, load_cached, save_cached
 from trainkit.store.files import cache_dir, digest
 from trainkit.tasks.triplane.capture import identity_of, read_capture
 from trainkit.tasks.triplane.colmap import find_model
@@ -30,6 +30,7 @@ from trainkit.tasks.triplane.views import ViewReading
 
 SPHERES = 40  # built-in objects
 MOST_HELD_OUT = 200
+NO_ROOM = "the cache has no room for it"
 MOST_LEVELS = 8  # of folders above an object
 
 
@@ -73,7 +74,10 @@ def _cache_object(source: Path | int, options: DataOptions, reading: ViewReading
             content = identity_of(views)  # and not of the records, whose rounding depends on the CPU
     except UserError as error:
         return [name, "", str(error)]
-    save_cached(home / f"{name}.npy", records, {"content": content})
+    try:
+        save_cached(home / f"{name}.npy", records, {"content": content})
+    except UserError:
+        return [name, "", NO_ROOM]
     return [name, content, ""]
 
 
@@ -93,11 +97,22 @@ def load_objects(accelerator: Accelerator, options: DataOptions, reading: ViewRe
     if len(sources) < 2:
         raise UserError(f"--data {root} holds {len(sources)} objects with cameras. For meshes, run render_meshes.py")
 
-    home = writable_or_temporary(cache_dir() / "objects")
-    work = partial(_cache_object, options=options, reading=replace(reading, sparse_points=False), side=side, home=home)
-    with accelerator.local_main_process_first(), tempfile.TemporaryDirectory() as scratch:
-        chunks = chunks_of(len(sources))
-        (rows,) = in_chunks(partial(_cache_some, sources, work), chunks, Path(scratch, "chunks"), "reading the objects")
+    def read_into(home: Path) -> np.ndarray:
+        settings = replace(reading, sparse_points=False)
+        work = partial(
+            _cache_some, sources, partial(_cache_object, options=options, reading=settings, side=side, home=home)
+        )
+        with tempfile.TemporaryDirectory() as scratch:
+            return in_chunks(work, chunks_of(len(sources)), Path(scratch, "chunks"), "reading the objects")[0]
+
+    home = cache_dir() / "objects"
+    with accelerator.local_main_process_first():
+        rows = read_into(home)
+        if NO_ROOM in rows[:, 2]:
+            home = in_place_of(home)
+            rows = read_into(home)
+    if NO_ROOM in rows[:, 2]:
+        raise UserError(f"neither {cache_dir()} nor {home} has room for the objects: make some, or set XDG_CACHE_HOME")
     faults = {str(source): str(fault) for source, (_, _, fault) in zip(sources, rows, strict=True) if fault}
     if reason := too_many(faults, len(sources), options.max_bad_share):
         raise UserError(reason.replace("images cannot be read", "objects cannot be used").replace("restore", "fix"))
