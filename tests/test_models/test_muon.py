@@ -37,6 +37,7 @@ def test_the_rate_is_held_and_then_falls_in_a_line():
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("script", "loss"), [("pretrain_imagegpt.py", "loss"), ("train_var.py", "vL_mean")])
 def test_it_learns_through_fp16s_overflows_and_resumes_exactly(script, loss, tmp_path):
     flags = ["--smoke", "--optimizer", "muon", "--max-steps", 16, "--samples", 0, "--log-every", 4]
@@ -48,6 +49,7 @@ def test_it_learns_through_fp16s_overflows_and_resumes_exactly(script, loss, tmp
     assert "needs --optimizer muon" in refusal(script, "--smoke", "--muon-lr", 0.1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "words", ["train_vqvae.py --optimizer muon --lr 1e-3", "train_meta.py -dc sine --frozen-bn -o optim=MuonAdamW"]
 )

@@ -92,6 +92,7 @@ def add_to_run(folder, **entries):
     (folder / "run.json").write_text(json.dumps(results(folder, "run.json") | entries))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("column", "options", "entries"),
     [
@@ -124,6 +125,7 @@ def seeds(tmp_path_factory):
     return root
 
 
+@pytest.mark.long
 def test_an_extended_run_is_no_seed_of_a_fresh_one(seeds, tmp_path):
     _, rows = compared(tmp_path, seeds)
     assert [(row["seeds"], row["history"]) for row in rows] == [("1 2", ""), ("3", "at step 1: total_steps 1 to 2")]

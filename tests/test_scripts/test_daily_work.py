@@ -53,6 +53,7 @@ def test_a_caption_lies_above_its_image_and_leaves_the_pixels_alone(tmp_path):
     assert cells[:14, 1].min() == 255 and cells[:14, 0].min() < 100 and (cells[:14, 0] == cells[:14, 2]).all()
 
 
+@pytest.mark.long
 def test_ten_classes_get_the_flags_that_fit_and_the_run_scores_other_data(digit_folders, tmp_path):
     for digit in range(10):
         for place, file in enumerate(sorted((digit_folders / str(digit)).iterdir())[:14]):

@@ -132,6 +132,7 @@ def sphere(tmp_path_factory):
     return root
 
 
+@pytest.mark.long
 def test_a_fit_scores_its_held_out_views_and_skipping_changes_little(sphere):
     model = tk.load_model(sphere / "run", Planes)
     rays = rays_of(capture_of(sphere).held, model.config, "cpu")
@@ -200,6 +201,7 @@ def test_the_mesh_of_a_sphere_has_its_centre_radius_and_colours(sphere, tmp_path
         assert np.abs(mesh.visual.vertex_colors[:, :3] / 255 - expected).mean() < 0.12
 
 
+@pytest.mark.long
 def test_a_vit_fit_is_rendered(tmp_path):
     flags = ["--smoke", "--fit-steps", 2, "--sr-module", "conv", "--output-dir", tmp_path / "run"]
     launch("smoke_triplane.py", *flags)
@@ -270,6 +272,7 @@ def told(tmp_path_factory):
     return tk.load_model(folder, Planes)
 
 
+@pytest.mark.long
 def test_an_exact_fit_marks_no_space_as_empty(told):
     assert told.occupied.all()
     skipping = copy.deepcopy(told)

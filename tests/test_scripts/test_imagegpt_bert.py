@@ -64,6 +64,7 @@ def run(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_the_loss_is_the_mean_over_hidden_pixels(run, accelerator):
     model = load_imagegpt(run)
     val = tk.load_data(accelerator, tk.DataRequest("digits"), 8, resample=Resampling.BILINEAR).val

@@ -175,6 +175,7 @@ def test_retrieval_shows_the_views_of_the_object_with_the_nearest_photo(tmp_path
     )
 
 
+@pytest.mark.long
 def test_one_objects_folder_is_fitted_with_no_flag_for_it(objects, tmp_path):
     launch(
         "fit_triplane.py",

@@ -76,6 +76,7 @@ def from_the_surface(points):
     return abs(np.stack([np.sqrt(x * x + y * y + z * z) - RADIUS, z + RADIUS, abs(x) - 4.5, abs(y) - 4.5])).min(0)
 
 
+@pytest.mark.long
 def test_photos_of_two_cameras_get_their_true_poses(posed):
     position, degrees = pose_errors(found_poses(posed), POSES)
     assert position < 0.01 and degrees < 1
@@ -127,6 +128,7 @@ def test_a_sideways_video_gives_its_sharp_frames_with_their_true_poses(tmp_path)
     assert position < 0.01 and degrees < 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("count", "image", "cause"),
     [
@@ -143,6 +145,7 @@ def test_hopeless_photos_get_one_line_on_how_to_shoot(count, image, cause, tmp_p
     assert {file.name for file in (tmp_path / "out").iterdir()} == {".outputs.json", ".run.lock"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", ["write_binary", "write_text"])
 def test_a_colmap_model_gives_the_same_views_as_its_transforms(posed, tmp_path, form):
     for name in ("images", "masks"):
@@ -172,6 +175,7 @@ def test_a_posed_folder_holds_no_absolute_path(posed):
     assert files and not any(str(posed.parent).encode() in file.read_bytes() for file in files)
 
 
+@pytest.mark.long
 def test_hdr_video_is_tone_mapped(tmp_path):
     """BT.2408 puts diffuse white at 75% of HLG's signal, which read as sRGB would be 191."""
     with av.open(tmp_path / "clip.mkv", "w") as container:
@@ -226,6 +230,7 @@ def fit(posed):
     return posed.parent / "fit"
 
 
+@pytest.mark.long
 def test_the_depth_loss_puts_the_surface_at_the_held_out_points(posed, fit):
     model = tk.load_model(fit, Planes)
     origins, directions, lengths = sparse_depths(*capture_of(posed)[:2])[1].on(model.config, "cpu")
@@ -236,6 +241,7 @@ def test_the_depth_loss_puts_the_surface_at_the_held_out_points(posed, fit):
     assert results(fit)["depth_error"] < 0.03
 
 
+@pytest.mark.long
 def test_the_glb_is_an_upright_textured_surface_of_the_scene(posed, fit, tmp_path):
     sizes = ["--frames", 1, "--size", 8, "--mesh-resolution", 96, "--faces", 3000, "--texture-size", 512]
     launch("render_triplane.py", "--model", fit, "--mesh", "glb", *sizes, "--output-dir", tmp_path)

@@ -60,6 +60,7 @@ def pixels_of(folder):
     return np.stack([np.asarray(Image.open(file).convert("RGB")) for file in sorted(folder.rglob("*.png"))])
 
 
+@pytest.mark.long
 def test_every_form_of_samples_and_any_processes_give_the_same_figures(digit_folders, tmp_path):
     for file in sorted(digit_folders.glob("[0-3]/*.png"))[:101]:
         (tmp_path / "few").mkdir(exist_ok=True)

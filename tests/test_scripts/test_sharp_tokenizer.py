@@ -16,6 +16,7 @@ from trainkit.run.batches import global_batch
 SCRIPT = "train_vqvae.py"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("prelude", ["", WITH_SCALER.replace("2.0**17", "2.0**7")])
 def test_the_adaptive_weight_is_that_of_the_whole_batch(accelerator, tmp_path, prelude):
     flags = ["--smoke", "--recipe", "sharp", "--max-steps", 8, "--adversarial-start", 0.5, "--revive-every", 0]
@@ -64,6 +65,7 @@ def test_ssim_is_wangs():
     assert ssim(one, other).item() == pytest.approx((means * spreads).mean().item(), abs=1e-5)
 
 
+@pytest.mark.long
 def test_eval_only_scores_a_run_and_an_upstream_file_alike(accelerator, tmp_path):
     launch(SCRIPT, "--smoke", "--max-steps", 20, "--output-dir", "run", cwd=tmp_path)
     torch.save(weights(tmp_path / "run"), tmp_path / "upstream.pth")

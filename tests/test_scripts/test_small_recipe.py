@@ -63,6 +63,7 @@ def test_cached_tokens_are_not_shifted():
     assert "--shift 0" in refusal("train_var.py", "--smoke", "--recipe", "small", "--cache-crops", 1)
 
 
+@pytest.mark.long
 def test_typed_flags_change_the_recipes_from_the_tokenizer_to_the_samples(digit_folders, tmp_path):
     flags = ["--data", digit_folders, "--recipe", "small"]
     sizes = ["--image-size", 24, "--ch", 4, "--projected", "untrained", "--adversarial-start", 0.9]

@@ -77,6 +77,7 @@ def test_each_check_fails_on_its_fault(name, tmp_path):
     assert not results(tmp_path)["checks"][name]
 
 
+@pytest.mark.long
 def test_every_option_of_the_original_changes_the_loss(tmp_path):
     changes = ["", "--density_reg 0", "--density_reg_every 1", "--density_reg_p_dist 0.1", "--reg_type l1-alt"]
     changes += ["--decoder_lr_mul 9", "--c_scale 0", "--c_scale 3", "--cfg shapenet", "--plane-axes eg3d"]

@@ -26,6 +26,7 @@ def with_snippet(heading, target):
     return patched("template.py", diff, target)
 
 
+@pytest.mark.long
 def test_the_template_learns_is_short_and_needs_no_models(tmp_path):
     text = (ROOT / "scripts" / "template.py").read_text()
     assert len(text.splitlines()) <= 120 and "models" not in text
@@ -46,6 +47,7 @@ def test_a_model_without_a_config_is_told_how_to_load(tmp_path):
         tk.load_model(tmp_path, net)
 
 
+@pytest.mark.long
 def test_the_ema_snippet_keeps_the_promises_and_saves_the_average(tmp_path):
     script = with_snippet("An average of the weights", tmp_path / "ema.py")
     assert check([str(script)]) == 0
@@ -57,6 +59,7 @@ def test_the_ema_snippet_keeps_the_promises_and_saves_the_average(tmp_path):
         torch.testing.assert_close(saved, 0.99**2 * first + 0.99 * 0.01 * second + 0.01 * third)
 
 
+@pytest.mark.long
 def test_the_two_optimiser_snippet_keeps_the_promises(tmp_path, capsys):
     script = with_snippet("Two optimisers", tmp_path / "two.py")
     assert check([str(script)]) == 0 and capsys.readouterr().out.count(": ok - ") == 3
@@ -65,6 +68,7 @@ def test_the_two_optimiser_snippet_keeps_the_promises(tmp_path, capsys):
     assert ["exp_avg" in states[0], "momentum_buffer" in states[1]] == [True, True]
 
 
+@pytest.mark.long
 def test_a_second_model_and_plain_state_resume_to_the_same_bits_on_four_processes(tmp_path):
     set_up = """
         critic = nn.Sequential(nn.Linear(10, 300), nn.Tanh(), nn.Linear(300, 1))

@@ -58,6 +58,7 @@ def test_the_transformer_learns_and_its_validation_hides_no_label(var_run):
     assert ours == pytest.approx([each.item() for each in expected], rel=2e-3) and ours[0] < math.log(64) - 0.5
 
 
+@pytest.mark.long
 def test_the_perceptual_loss_changes_training_and_revival_raises_code_usage(tmp_path):
     backbone = Dinov2Config(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=28)
     Dinov2Model(backbone).save_pretrained(tmp_path / "backbone")
@@ -87,6 +88,7 @@ def test_the_cache_gives_the_same_training_resumes_and_is_never_mistaken(vae_run
     assert len(list(tmp_path.glob("cache/*"))) == 2
 
 
+@pytest.mark.long
 def test_a_folder_streams_with_random_crops_and_caches_several(vae_run, digit_folders, tmp_path):
     flags = [*QUICK, "--vae", vae_run, "--data_path", digit_folders, "--mid_reso", 1.5, "--hflip=1", "--workers", 1]
     assert "read from disk" in launch("train_var.py", *flags)
@@ -107,6 +109,7 @@ def test_upstreams_flags_do_their_jobs(tmp_path):
     assert "blocks.0.ada_gss" in names and "blocks.0.attn.scale_mul_1H11" not in names
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("training_checkpoint", [False, True])
 def test_official_files_are_fine_tuned_on_new_classes_and_sampled(training_checkpoint, tmp_path):
     model, vae = VAR(SMALL), VQVAE(replace(SMOKE_TOKENIZER, patch_nums=(1, 2, 3, 4, 6)))
@@ -235,6 +238,7 @@ register_optimizer_step_pre_hook(report)
     assert metrics(tmp_path / "0.01")[0]["grad_norm"] == pytest.approx(applied[0], rel=1e-4)
 
 
+@pytest.mark.long
 def test_label_dropout_hides_the_asked_share_of_labels_and_changes_no_other():
     prelude = """
 from models.var import VAR
@@ -254,6 +258,7 @@ VAR.forward = report
     assert hidden.mean() == pytest.approx(0.3, abs=0.04) and (seen[0.3] == seen[0])[~hidden].all()
 
 
+@pytest.mark.long
 def test_twd_shrinks_the_decayed_weights_alone(tmp_path):
     for decay in (0, 10):
         flags = [*QUICK, "--max-steps", 1, "--tlr", 0.01, "--twd", decay, "--output-dir", tmp_path / str(decay)]

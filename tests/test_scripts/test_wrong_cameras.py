@@ -170,6 +170,7 @@ def test_masked_pixels_stay_out_of_the_scores():
     assert scores["ssim"] == pytest.approx(structural_similarity(*pair, **settings), abs=1e-6)
 
 
+@pytest.mark.long
 def test_a_fit_with_shaken_poses_fails_until_it_is_trusted(right, tmp_path):
     shakes = np.random.default_rng(0).normal(0, 0.3, (30, 3))
     data = changed(right, tmp_path / "data", lambda pose, number: pose + shifted(shakes[number]))
@@ -188,6 +189,7 @@ def far_fit(right, tmp_path_factory):
     return root
 
 
+@pytest.mark.long
 def test_a_view_that_the_fit_cannot_explain_is_listed(far_fit):
     output = (far_fit / "output.txt").read_text()
     assert (
@@ -196,6 +198,7 @@ def test_a_view_that_the_fit_cannot_explain_is_listed(far_fit):
     assert "likely wrong" not in output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", ["ply", "glb", "glb --surface fused --texture-size 64"])
 def test_a_mesh_in_map_coordinates_keeps_its_shape(far_fit, tmp_path, flags):
     model = shutil.copytree(far_fit / "run" / "model", tmp_path / "model")

@@ -34,6 +34,7 @@ def check(capsys):
     return run
 
 
+@pytest.mark.long
 def test_the_command_passes_the_template_and_leaves_nothing_behind(tmp_path):
     words = [sys.executable, "-m", "trainkit.check", ROOT / "scripts" / "template.py"]
     done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
@@ -81,6 +82,7 @@ def test_batch_norm_hides_no_way_to_break_the_same_training(tmp_path, fault):
     assert verdict.outcome == "FAILED" and measured in verdict.reason, verdict
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "loss",
     [
@@ -93,6 +95,7 @@ def test_what_keeps_the_rule_passes(tmp_path, loss):
     assert second_promise(tmp_path, (LOSS, loss), BATCH_NORM).outcome == "ok"
 
 
+@pytest.mark.long
 def test_sync_batch_norm_is_named(tmp_path):
     verdict = second_promise(tmp_path, ("nn.GroupNorm(1, width)", "nn.SyncBatchNorm(width)"))
     assert verdict.outcome == "ok" and "SyncBatchNorm cannot run on a CPU" in verdict.reason
@@ -111,6 +114,7 @@ def test_noise_for_a_whole_evaluation_batch_fails(tmp_path):
     assert verdict.outcome == "FAILED" and "score differently" in verdict.reason
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

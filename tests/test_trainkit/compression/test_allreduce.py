@@ -75,6 +75,7 @@ compression.low_rank_allreduce = patch("torch.cuda.is_available", lambda: True)(
 """
 
 
+@pytest.mark.long
 def test_powersgd_resumes_exactly_and_trains_alike_on_other_processes(tmp_path):
     flags = ["--smoke", "--max-steps", 6, "--norm", "group", "--width", 16, "--lr", 0.01, "--powersgd-rank", 2]
     launch(SCRIPT, *flags, "--cpu", "--output-dir", tmp_path / "whole", processes=4, prelude=SEES_A_GPU)
@@ -106,6 +107,7 @@ def test_on_fewer_ranks_the_residuals_keep_their_sum(tmp_path):
     assert sum(state.residuals["w"] for state in states) == 2**11 - 1
 
 
+@pytest.mark.long
 def test_training_learns_at_four_bits_with_accumulation_and_bf16_and_reports_its_bytes(tmp_path):
     flags = "--dist-backend cgx --quantization-bits 4 --grad-accum 2 --mixed-precision bf16 --epochs 2"
     launch(SCRIPT, "--smoke", *flags.split(), "--output-dir", tmp_path, processes=2)
@@ -115,6 +117,7 @@ def test_training_learns_at_four_bits_with_accumulation_and_bf16_and_reports_its
     assert expected <= results(tmp_path)["bytes_sent_per_step"] < 1.1 * expected
 
 
+@pytest.mark.long
 def test_stochastic_rounding_with_feedback_and_a_scaler_resumes_exactly_and_on_other_counts(tmp_path):
     flags = ["--smoke", "--max-steps", 12, "--quantization-bits", 4]
     flags += ["--quantization-rounding", "stochastic", "--error-feedback", "on"]

@@ -131,6 +131,7 @@ def test_var_recomputes_to_the_same_gradients_and_keeps_less():
     assert fewer_bytes < plain_bytes / 4
 
 
+@pytest.mark.long
 def test_running_out_of_memory_names_a_fix_that_resumes(tmp_path):
     words = ["train_var.py", "--smoke", "--max-steps", 4, "--save-every", 2, "--samples", 0, "--drop-path", 0]
     launch(*words, "--log-dir", tmp_path / "whole")
@@ -156,6 +157,7 @@ def test_accumulation_turns_cuda_graphs_off(monkeypatch):
 SETTINGS = "torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32, optimizer.defaults.get('fused')"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("words", "expected"),
     [

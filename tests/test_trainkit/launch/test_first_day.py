@@ -92,6 +92,7 @@ torch.compile = Graphed
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("words", [["train_vqvae.py", "--recipe", "small"], [ROOT / "examples" / "simclr.py"]])
 def test_no_output_is_read_after_a_cuda_graph_has_overwritten_it(tmp_path, words):
     launch(*words, *SHORT, "--output-dir", tmp_path / "eager")
@@ -107,6 +108,7 @@ def srun_task(rank, port):
     return {f"SLURM_{name}": value for name, value in names.items()} | {"MASTER_PORT": port}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seeds", [(1, 1), (1, 2)])
 def test_sruns_tasks_are_one_job_and_must_have_the_same_flags(tmp_path, seeds):
     port = free_port()

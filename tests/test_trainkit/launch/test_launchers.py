@@ -164,6 +164,7 @@ def test_requirements_and_package_ask_for_the_same_libraries():
     assert listed == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="torch has huge pages on Linux alone")
 def test_no_import_makes_a_tensor_before_huge_pages_are_asked_for(monkeypatch):
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)

@@ -56,6 +56,7 @@ def assert_resumes(script, folder, processes):
     assert_same_weights(folder / "whole", folder / "parts")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("heading", ["Clipping", "A GAN", "Class weights", "Balanced sampling", "A second dataset"])
 def test_a_documented_diff_trains_alike_on_two_processes_and_across_a_resume(heading, tmp_path):
     script = documented(heading, tmp_path)

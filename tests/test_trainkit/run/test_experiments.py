@@ -88,6 +88,7 @@ def parent(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_a_fork_without_changes_ends_as_its_parent_and_is_not_its_seed(parent, tmp_path):
     before = contents(parent)
     fork = ["train_cifar.py", "--output-dir", tmp_path / "fork"]

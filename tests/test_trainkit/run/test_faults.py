@@ -78,6 +78,7 @@ def overwrite_middle(path):
         file.write(b"\x01" * 64)
 
 
+@pytest.mark.long
 def test_a_bad_image_is_named_once_and_replaced_alike_however_the_set_is_read(given, split, tmp_path):
     data = given
     bad = [data / "train" / split[0][5], data / "val" / split[1][5]]
@@ -104,6 +105,7 @@ def test_a_bad_image_is_named_once_and_replaced_alike_however_the_set_is_read(gi
     assert_same_weights(tmp_path / "held", tmp_path / "two", tolerance=1e-3)
 
 
+@pytest.mark.long
 def test_cached_tokens_replace_a_bad_image_alike_until_it_is_mended(given, digit_folders, split, tokenizer, tmp_path):
     flags = [*VAR, "--vae", tokenizer, "--data", given, "--mid_reso", 1, "--max-device-gib", 0, "--max-steps", 8]
     cached = [*flags, "--token-cache", tmp_path / "tokens", "--log-dir", tmp_path / "cached"]
@@ -117,6 +119,7 @@ def test_cached_tokens_replace_a_bad_image_alike_until_it_is_mended(given, digit
     assert results(tmp_path / "cached")["examples"] == len(split[1])
 
 
+@pytest.mark.long
 def test_files_that_go_or_come_during_a_run_cost_only_themselves(data, split, tmp_path):
     flags = [*CIFAR, "--data", data, *STREAMED, "--eval-every", 2, "--log-dir", tmp_path / "run"]
     launch(*flags, "--stop-after", 4, prelude=after_step(3, f"os.remove({str(data / split[1][0])!r})"))
@@ -247,6 +250,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(accelerator, tmp_path, mo
     assert labelled(read(options.data)) == [shades]
 
 
+@pytest.mark.long
 def test_damaged_tokens_are_encoded_again_and_an_unwritable_cache_is_done_without(tokenizer, tmp_path):
     words = [*VAR, "--vae", tokenizer, "--data", "digits", "--mid_reso", 1, "--token-cache"]
     launch(*words, tmp_path / "tokens", "--log-dir", tmp_path / "a", "--stop-after", 1)
@@ -258,6 +262,7 @@ def test_damaged_tokens_are_encoded_again_and_an_unwritable_cache_is_done_withou
     assert_same_weights(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.long
 def test_odd_machines_and_folders_do_not_stop_a_run(data, tmp_path):
     os.rename(data / "3", os.fsencode(data) + b"/caf\xe9")
     no_locks = "import errno, fcntl\ndef lockf(*_): raise OSError(errno.ENOSYS, 'Not implemented')\nfcntl.lockf = lockf"
@@ -283,6 +288,7 @@ def test_a_launcher_that_starts_fewer_processes_than_asked_is_noticed(monkeypatc
     assert "--multi_gpu" in capsys.readouterr().out
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("script", "more"), [("sample_var.py", ["--save", "png", "npz"]), ("sample_imagegpt.py", [])])
 def test_a_killed_sampling_job_resumes_to_the_same_samples(script, more, tmp_path):
     words = [script, "--smoke", "--samples", 11, "--batch-size", 4, *more, "--output-dir"]
@@ -311,6 +317,7 @@ def test_samples_of_a_model_that_has_trained_further_do_not_replace_the_earlier_
     assert contents(tmp_path / "out" / "earlier" / "1" / "samples") == before != contents(tmp_path / "out" / "samples")
 
 
+@pytest.mark.long
 def test_a_meaningless_length_is_named():
     for script in ("template.py", "train_meta.py"):
         assert "--epochs 1e-09 is far less than one step" in refusal(script, "--smoke", "--epochs", 1e-9)
@@ -358,6 +365,7 @@ def test_a_run_with_its_evaluation_split_elsewhere_survives_a_lost_file(data, di
     assert "resuming" not in launch(*words, "--data", larger, cwd=tmp_path)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", ["files", "parquet"])
 def test_a_resume_and_a_score_on_the_runs_own_data_list_nothing(data, tmp_path, form):
     if form == "parquet":

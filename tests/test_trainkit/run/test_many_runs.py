@@ -24,6 +24,7 @@ LOOP = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_loop_over_seeds_trains_each_as_a_launch_of_its_own_would(tmp_path, processes):
     script = edited("template.py", tmp_path / "mine.py", ('"__main__":\n    main()\n', f'"__main__":{LOOP}'))

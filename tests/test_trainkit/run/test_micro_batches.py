@@ -30,6 +30,7 @@ def on_four(tmp_path_factory):
     return root
 
 
+@pytest.mark.long
 def test_a_run_from_four_processes_goes_on_alike_on_one(on_four, tmp_path):
     run = shutil.copytree(on_four / "stopped", tmp_path / "run")
     assert "warning" not in launch(*CIFAR, "--stop-after", 1, "--output-dir", run) + launch(*CIFAR, "--output-dir", run)
@@ -47,6 +48,7 @@ def test_a_model_that_does_not_depend_on_them_gets_none(tmp_path):
     assert "warning" not in launch(*words) + launch(*words, "--grad-accum", 2)
 
 
+@pytest.mark.long
 def test_a_run_that_gathers_keeps_its_accumulation_on_any_processes(tmp_path):
     no_batch_norm = "torch.nn.BatchNorm2d = lambda channels: torch.nn.GroupNorm(1, channels)"
 
@@ -149,6 +151,7 @@ def test_the_mean_count_is_never_zero(accelerator, counts, expected):
     assert tk.mean_count(run_of(accelerator, grad_accum=3), list(torch.tensor(counts))) == pytest.approx(expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "metric", "bounds"),
     [("flow_matching", "loss", (0, 0.7)), ("simclr", "accuracy", (0.8, 1)), ("segmentation", "mean_iou", (0.9, 1))],

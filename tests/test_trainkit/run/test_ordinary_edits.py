@@ -67,6 +67,7 @@ def cosine(peak, step, length):
     return peak * (1 + math.cos(math.pi * (step - 1) / length)) / 2
 
 
+@pytest.mark.long
 def test_a_prepared_scheduler_follows_the_steps_the_length_and_a_forks_rate(tmp_path):
     script = mine(tmp_path, *scheduled())
     assert_two_train_as_one(script, tmp_path)
@@ -99,6 +100,7 @@ def test_a_scheduler_that_would_go_wrong_stops_the_run(tmp_path, changes, cause)
     assert cause in refusal(mine(tmp_path, *changes), *SHORT, "--grad-accum", 2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("env", [None, SHARDED], ids=["ddp", "fsdp"])
 def test_layers_that_thaw_are_averaged_and_stay_thawed_on_resume(tmp_path, env):
     script = mine(tmp_path, *THAWED)
@@ -107,11 +109,13 @@ def test_layers_that_thaw_are_averaged_and_stay_thawed_on_resume(tmp_path, env):
     assert "groups that the script added" in refusal(script, *fork)
 
 
+@pytest.mark.long
 def test_tied_weights_stay_tied_and_resume_when_sharded(tmp_path):
     assert_two_train_as_one(mine(tmp_path, *TIED), tmp_path, SHARDED)
     assert torch.equal(weights(tmp_path / "two")["head.weight"], weights(tmp_path / "two")["twin.weight"])
 
 
+@pytest.mark.long
 def test_the_manuals_average_of_the_weights_resumes_when_sharded(tmp_path):
     page = (ROOT / "docs" / "template.md").read_text()
     diff = re.search(r"## An average of the weights\n.*?```diff\n(.*?)```", page, re.DOTALL)[1]
@@ -119,6 +123,7 @@ def test_the_manuals_average_of_the_weights_resumes_when_sharded(tmp_path):
     assert results(tmp_path / "one")["accuracy"] == results(tmp_path / "two")["accuracy"]
 
 
+@pytest.mark.long
 def test_an_unused_layer_is_named_with_a_fix_that_works(tmp_path):
     spare = (HEAD, f"{HEAD}        self.spare = nn.Linear(2, 2)\n")
     line = refusal(mine(tmp_path, spare), *SHORT, processes=2)

@@ -108,6 +108,7 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, processe
     assert [event.step for event in EventAccumulator(str(events)).Reload().Scalars("loss")] == [3, 6, 9, 12, 14]
 
 
+@pytest.mark.long
 def test_a_run_stopped_on_two_processes_sees_the_same_examples_on_one_and_four(tmp_path):
     def seen(folder, *more, processes):
         """The examples of each step of one launch, in order."""
@@ -142,6 +143,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, number):
     assert checkpoints(tmp_path) == [4, 5]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("step", [6, 14])
 def test_a_signal_during_an_evaluation_loses_neither_the_step_nor_the_evaluation(unbroken, tmp_path, step):
     train(tmp_path, how=Job, prelude=after_step(step, "os.kill(os.getpid(), signal.SIGTERM)")).wait()
@@ -257,6 +259,7 @@ def test_the_best_model_is_remembered_across_a_resume(stopped):
     assert contents(stopped / "best") == before
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "fault",
     [
@@ -273,6 +276,7 @@ def test_non_finite_numbers_on_one_rank_stop_all_and_replace_nothing(stopped, fa
     assert (contents(stopped / "checkpoints"), contents(stopped / "best")) == before
 
 
+@pytest.mark.long
 def test_an_overflow_that_the_scaler_handles_does_not_stop_the_run(tmp_path):
     train(tmp_path / "whole", "--base-lr", 0.2, prelude=WITH_SCALER, processes=2)
     assert torch.load(tmp_path / "whole" / "checkpoints" / "step-14" / "scaler.pt")["scale"] < 2.0**17
@@ -282,6 +286,7 @@ def test_an_overflow_that_the_scaler_handles_does_not_stop_the_run(tmp_path):
     assert_same_weights(tmp_path / "whole", tmp_path / "broken")
 
 
+@pytest.mark.long
 def test_an_exception_on_one_rank_ends_the_job(tmp_path):
     job = train(tmp_path, how=Job, processes=2, prelude=after_step(2, "RANK and 1 / 0")).wait(as_launcher=False)
     assert job.codes == [1, 1] and "ZeroDivisionError" in job.output

@@ -120,6 +120,7 @@ def test_a_trained_model_goes_on_in_bf16_with_accumulation_and_no_whole_gradient
     assert results(tmp_path / "one", "run.json")["sources"] == results(tmp_path / "two", "run.json")["sources"]
 
 
+@pytest.mark.long
 def test_replicas_of_shards_train_alike(sharded, tmp_path):
     env = SHARDED | {"PARALLELISM_CONFIG_DP_REPLICATE_SIZE": 2, "PARALLELISM_CONFIG_DP_SHARD_SIZE": 2}
     for more in (["--stop-after", 2], []):
@@ -127,6 +128,7 @@ def test_replicas_of_shards_train_alike(sharded, tmp_path):
     assert_same_weights(sharded("gpt-muon"), tmp_path, ROUNDING)
 
 
+@pytest.mark.long
 def test_the_checker_shards_a_copy_with_batch_norm(tmp_path, capsys):
     change = ("nn.GroupNorm(1, width), nn.GELU()", "nn.BatchNorm2d(width), nn.GELU(), nn.Dropout(0.1)")
     assert check(["--sharded", str(edited("template.py", tmp_path / "mine.py", change))]) == 0
