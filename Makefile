@@ -46,7 +46,7 @@ OLDEST := .venv-torch-$(TORCH)
 
 $(OLDEST)/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	grep -oE '[A-Za-z_-]+>=[0-9.]+' pyproject.toml | grep -vE '^torch(vision)?>' | sed 's/>=/==/' > $(OLDEST)/lowest.txt
+	grep -oE '[A-Za-z_-]+>=[0-9a-z.]+' pyproject.toml | grep -vE '^torch(vision)?>' | sed 's/>=/==/' > $(OLDEST)/lowest.txt
 	$(OLDEST)/bin/pip install -c $(OLDEST)/lowest.txt -r requirements.txt "torch==$(TORCH)"
 	$(call add_captures,$(OLDEST)/bin,-c $(OLDEST)/lowest.txt)
 	touch $@

@@ -24,7 +24,8 @@ from tqdm import tqdm
 
 from trainkit.transcript import add_to_transcript
 
-FAILED = "accelerate-vision/failed"  # the key that a failing process sets in its job's store
+# The key that a failing process sets in its job's store. torchrun may keep that store when it restarts the job.
+FAILED = f"accelerate-vision/failed/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
 OUR_MODELS = Path(__file__).resolve().parents[1] / "models"
 
 

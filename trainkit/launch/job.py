@@ -1,6 +1,7 @@
 """The start and the end of a job, whose processes are connected."""
 
 import atexit
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -46,6 +47,7 @@ def start_job(accelerator: Accelerator, options: LaunchOptions) -> None:
     torch.manual_seed(options.seed)
     torch.backends.cudnn.benchmark = not options.deterministic
     torch.backends.cudnn.deterministic = options.deterministic
+    warnings.filterwarnings("ignore", "Please use the new API settings to control TF32")  # torch 2.9.0 alone asks
     if options.tf32 is not None:
         torch.backends.cuda.matmul.allow_tf32 = options.tf32
         torch.backends.cudnn.allow_tf32 = options.tf32

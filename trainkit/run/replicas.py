@@ -3,9 +3,9 @@
 import re
 from copy import deepcopy
 from functools import partial
+from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate.utils import gather_object
@@ -180,8 +180,9 @@ def check_shared_state(run: Run) -> None:
         states[f"the registered {type(each).__name__} ({len(states)})"] = each.state_dict()
     own = {}
     for name, state in states.items():
-        values = [each for each in tree_leaves(state) if isinstance(each, Tensor | int | float | np.ndarray)]
-        own[name] = summary_of(map(torch.as_tensor, values))
+        tensors = [each for each in tree_leaves(state) if isinstance(each, Tensor)]
+        numbers = [float(each) for each in tree_leaves(state) if isinstance(each, Real)]
+        own[name] = summary_of([*tensors, *torch.tensor(numbers)])
 
     main, *others = gather_object([own])
     for name, summary in main.items():

@@ -42,10 +42,28 @@ def evaluating(model: nn.Module, seed: int = 0) -> Iterator[None]:
             stack.callback(setattr, module, "_compiled_call_impl", module._compiled_call_impl)
             module.training = False
             module._compiled_call_impl = None  # that of `module.compile()`
-        backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-        for backend in backends:
-            stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
-            backend.allow_tf32 = False
+        if device.type == "cuda":
+            stack.enter_context(_without_tf32())
+        yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """torch has two sets of switches for it, and refuses to read the older once a script has used the newer."""
+    backends: Any = torch.backends
+    switches: list[Any] = [backends.cuda.matmul, backends.cudnn]
+    name = "allow_tf32"
+    off: bool | str = False
+    try:
+        before = [switch.allow_tf32 for switch in switches]
+    except RuntimeError:
+        switches = [backends.cuda.matmul, backends.cudnn.conv]
+        name, off = "fp32_precision", "ieee"
+        before = [switch.fp32_precision for switch in switches]
+    with ExitStack() as stack:
+        for switch, value in zip(switches, before, strict=True):
+            stack.callback(setattr, switch, name, value)
+            setattr(switch, name, off)
         yield
 
 

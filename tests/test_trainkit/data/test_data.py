@@ -184,7 +184,12 @@ def test_dark_16_bit_images_stop_with_a_white_level_that_reads_their_full_depth(
     for index in range(4):
         path = tmp_path / f"{index}.{name[-3:]}"
         pixels[1, index] = 0
-        imagecodecs.imwrite(path, pixels) if "colour" in name else Image.fromarray(pixels[..., 0]).save(path)
+        if name == "grey.pgm":
+            path.write_bytes(b"P5 40 40 65535\n" + pixels[..., 0].astype(">u2").tobytes())
+        elif "grey" in name:
+            Image.fromarray(pixels[..., 0]).save(path)
+        else:
+            (tifffile if name == "colour.tif" else imagecodecs).imwrite(path, pixels)
     with pytest.raises(UserError, match="nearly black: add --white-level 4095"):
         load_splits(accelerator, DataOptions(data=str(tmp_path)), 4)
     data = load_splits(accelerator, DataOptions(data=str(tmp_path), white_level=4095), 4)

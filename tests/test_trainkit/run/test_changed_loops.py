@@ -118,6 +118,29 @@ def test_an_edit_that_would_go_wrong_on_two_processes_stops_the_run(name, tmp_pa
     assert cause in refusal(mine(tmp_path, *changes), *SHORT, "--timeout-minutes", 0.1, processes=2)
 
 
+def test_a_gan_that_lets_one_loss_reach_the_other_model_trains_until_it_accumulates(tmp_path):
+    """In this order, that of torch's DCGAN tutorial, the second loss leaves gradients that are cleared unused."""
+    head = "    head_optimizer = accelerator.prepare(torch.optim.SGD(model.head.parameters(), 0.1))\n"
+    first = in_step(
+        "accelerator.backward(F.cross_entropy(model.head(torch.ones(len(images), 64)), batch.labels))",
+        "head_optimizer.step()",
+    )
+    changes = [("AdamW(model.parameters())", "AdamW(model.body.parameters())"), before(RESUME, head)]
+    script = mine(tmp_path, *changes, before(LOSS, first), after(CLEAR, in_step("head_optimizer.zero_grad()")))
+    assert "results: " in launch(script, *SHORT)
+    assert "whose optimiser has stepped already" in refusal(script, *SHORT, "--grad-accum", 2)
+
+
+def test_a_further_update_after_the_micro_batches_and_a_model_compiled_by_hand_are_valid(tmp_path):
+    penalty = "        accelerator.backward(model.head.weight.square().sum() * options.grad_accum)\n"
+    update = f"{penalty}        optimizer.step()\n        optimizer.zero_grad()\n"
+    compiled = ("    # Training\n", '    net = torch.compile(net, backend="eager")\n')
+    script = mine(tmp_path, before("        if batches :=", update), compiled)
+    for count in (1, 2):
+        launch(script, *SHORT, "--grad-accum", count, "--output-dir", tmp_path / str(count))
+    assert_same_weights(tmp_path / "1", tmp_path / "2", 5e-4)  # a step moves a weight by up to 3e-3
+
+
 def test_a_process_that_leaves_alone_ends_the_job(tmp_path):
     script = mine(
         tmp_path, before(END_STEP, "        if step == 5 and accelerator.is_main_process:\n            break\n")

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
+from launching import launch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -99,6 +100,21 @@ def test_saving_is_in_full_precision_and_leaves_the_model_and_the_generators_alo
     assert plain == prepared and tk.model_fingerprint(model) == before
     assert torch.equal(torch.get_rng_state(), random_state)
     assert model.training and not model.bn1.training and "_original_forward" in vars(model)
+
+
+@pytest.mark.parametrize("switch", ["allow_tf32 = True", "fp32_precision = 'tf32'"])
+def test_tf32_is_off_for_an_answer_whichever_switch_turned_it_on(switch, tmp_path):
+    (tmp_path / "probe.py").write_text(f"""
+import torch
+from trainkit.store.known_answer import _without_tf32
+torch.backends.cuda.matmul.{switch}
+def is_on():
+    return [each.fp32_precision == "tf32" for each in (torch.backends.cuda.matmul, torch.backends.cudnn.conv)]
+with _without_tf32():
+    inside = is_on()
+print(inside, is_on())
+""")
+    assert "[False, False] [True, True]" in launch(tmp_path / "probe.py")
 
 
 class Chaotic(nn.Module):

@@ -32,6 +32,7 @@ THE_STEP = """
           accelerator.clip_grad_norm_(net.parameters(), 1.0)
       optimizer.step()
       optimizer.zero_grad()"""
+FREEZE = "To keep one model's loss out of another's gradients, freeze the other for it with requires_grad_(False)."
 
 
 @dataclass
@@ -42,7 +43,9 @@ class _Watch:
     micro_batches: list[Any] = field(default_factory=list)  # the one in hand at each backward pass
     stepped_at: dict[Optimizer, int] = field(default_factory=dict)  # how many of those each one's last step followed
     summed: Marks = field(default_factory=dict)  # each gradient as the last backward pass to reach it left it
-    used: Marks = field(default_factory=dict)  # those that an optimiser has used, in this step or an earlier one
+    updated_in: dict[Tensor, Any] = field(default_factory=dict)  # the micro-batch in hand at a parameter's update
+    # The parameters whose gradients were used in any step and not cleared since, and whether more has been added.
+    uncleared: dict[Tensor, bool] = field(default_factory=dict)
     loaders: set[int] = field(default_factory=set)  # the iterators that have given a batch
     depth: int = 0  # of optimisers that step inside other optimisers
 
@@ -57,7 +60,7 @@ def watching_steps(run: Run) -> Iterator[None]:
     def now() -> _Watch:
         nonlocal watch
         if watch.step != run.progress.step:
-            watch = _Watch(run.progress.step, used=watch.used if _is_early(run) else {})
+            watch = _Watch(run.progress.step, uncleared=watch.uncleared)
         return watch
 
     def watched_backward(loss: Tensor, **settings: Any) -> None:
@@ -99,18 +102,30 @@ def _after_backward(run: Run, watch: _Watch, before: Marks) -> None:
         found = before.get(parameter)
         if found == mark:
             continue  # this pass added nothing to it
-        if run.options.grad_accum > 1 and watch.summed.get(parameter, found) != found:
-            raise UserError(
-                f"a gradient was clipped, cleared or scaled in step {watch.step} while micro-batches were still being "
-                f"added to it, so --grad-accum would change the training. Write:{THE_STEP}\n"
-                "To keep one model's loss out of another's gradients, freeze the other with requires_grad_(False)."
-            )
-        if found and watch.used.pop(parameter, None) == found and any(found[2:]):
-            raise UserError(
-                f"step {watch.step} adds to gradients that an optimiser has used already. Clear them:{THE_STEP}"
-            )
+        if run.options.grad_accum > 1:
+            _check_partial_sum(run, watch, parameter, found)
         watch.summed[parameter] = mark
+
+        was_cleared = found is None or not any(found[2:])
+        if was_cleared:
+            watch.uncleared.pop(parameter, None)
+        elif parameter in watch.uncleared:
+            watch.uncleared[parameter] = True
     watch.micro_batches.append(run.place or object())  # a script with its own batches has one pass for each
+
+
+def _check_partial_sum(run: Run, watch: _Watch, parameter: Tensor, found: tuple[Any, ...] | None) -> None:
+    """Of a parameter that a backward pass has just added to."""
+    if watch.summed.get(parameter, found) != found:
+        raise UserError(
+            f"a gradient was clipped, cleared or scaled in step {watch.step} while micro-batches were still being "
+            f"added to it, so --grad-accum would change the training. Write:{THE_STEP}\n{FREEZE}"
+        )
+    if run.place and watch.updated_in.get(parameter) is run.place:
+        raise UserError(
+            "a loss reaches parameters whose optimiser has stepped already. In the earlier micro-batches it was added "
+            f"to what that optimiser used, so --grad-accum would change the training.\n{FREEZE}"
+        )
 
 
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -118,31 +133,42 @@ def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _before_update(run: Run, watch: _Watch, optimizer: Optimizer) -> None:
-    accelerator = run.accelerator
-    if optimizer in prepared.optimizers(accelerator):
+    if optimizer in prepared.optimizers(run.accelerator):
         return  # Accelerate's wrapper, which is called for every micro-batch
     watch.depth += 1
-    if watch.depth > 1:
+    if watch.depth > 1 or not _is_the_runs(run, optimizer):
         return
-    known = [*(each.optimizer for each in prepared.optimizers(accelerator)), *prepared.registered(accelerator)]
-    if optimizer not in known:
-        trained = {parameter for model in prepared.models(accelerator) for parameter in model.parameters()}
-        if not trained.isdisjoint(_parameters_of(optimizer)):
-            raise UserError(
-                f"a resumed run would reset the {type(optimizer).__name__}, and it would not wait for the whole batch. "
-                "Before tk.resume, write:\n  optimizer = accelerator.prepare(optimizer)"
-            )
-        return  # it fits something that lives for one step, as an attack or an inner loop does
 
-    seen = len(set(map(id, watch.micro_batches[watch.stepped_at.get(optimizer, 0) :])))
+    # A further update after the loop over the micro-batches, as for a penalty on the weights, needs none of its own.
+    first = watch.stepped_at.get(optimizer, 0) if run.place else 0
+    seen = len(set(map(id, watch.micro_batches[first:])))
     if run.options.grad_accum > max(1, seen):
         raise UserError(
             f"the {type(optimizer).__name__} stepped after accelerator.backward had seen {seen} of the "
             f"{run.options.grad_accum} micro-batches of step {watch.step}. Write, and skip no micro-batch:{THE_STEP}"
         )
-    if _is_early(run) and accelerator.num_processes > 1 and shard_count() == 1:
-        gradients = [each.grad for each in _parameters_of(optimizer) if each.grad is not None]
-        run.first_gradients += summary_of(gradients)
+    if not _is_early(run):
+        return
+
+    gradients = {each: each.grad for each in _parameters_of(optimizer) if each.grad is not None}
+    if any(map(watch.uncleared.get, gradients)):
+        raise UserError(f"step {watch.step} adds to gradients that an optimiser has used already. Write:{THE_STEP}")
+    if run.accelerator.num_processes > 1 and shard_count() == 1:
+        run.first_gradients += summary_of(gradients.values())
+
+
+def _is_the_runs(run: Run, optimizer: Optimizer) -> bool:
+    """False for one that fits something short-lived, as an attack does. It stops one that should have been prepared."""
+    accelerator = run.accelerator
+    if optimizer in [*(each.optimizer for each in prepared.optimizers(accelerator)), *prepared.registered(accelerator)]:
+        return True
+    trained = {parameter for model in prepared.models(accelerator) for parameter in model.parameters()}
+    if not trained.isdisjoint(_parameters_of(optimizer)):
+        raise UserError(
+            f"a resumed run would reset the {type(optimizer).__name__}, and it would not wait for the whole batch. "
+            "Before tk.resume, write:\n  optimizer = accelerator.prepare(optimizer)"
+        )
+    return False
 
 
 def _after_update(run: Run, watch: _Watch, optimizer: Optimizer) -> None:
@@ -153,11 +179,12 @@ def _after_update(run: Run, watch: _Watch, optimizer: Optimizer) -> None:
         return
     run.updated_step = watch.step
     watch.stepped_at[optimizer] = len(watch.micro_batches)
-    marks = _marks(run) if _is_early(run) else {}
+    if not watch.summed:
+        return
     for parameter in _parameters_of(optimizer):
         watch.summed.pop(parameter, None)
-        if parameter in marks:
-            watch.used[parameter] = marks[parameter]
+        watch.updated_in[parameter] = run.place
+        watch.uncleared[parameter] = False
 
 
 def _before_batch(watch: _Watch, iterator: Any) -> None:

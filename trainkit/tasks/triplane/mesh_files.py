@@ -70,7 +70,8 @@ def _glb(mesh: Any, colours_at: Callable[..., np.ndarray], stage: Stage, texture
         shares = colours_at(mesh.vertices, mesh.vertex_normals)
         linear = np.where(shares < 0.04045, shares / 12.92, ((shares + 0.055) / 1.055) ** 2.4)  # as glTF's vertices are
         visual = TextureVisuals(material=material)
-        visual.vertex_attributes["color"] = _bytes(linear)
+        opaque = np.column_stack([linear, np.ones(len(linear))])  # older versions of trimesh need the alpha
+        visual.vertex_attributes["color"] = _bytes(opaque)
 
     centre = np.array(stage.centre)
     offset = centre if np.abs(centre).max() > FAR * stage.size else np.zeros(3)
