@@ -173,8 +173,7 @@ def _read(path: Path) -> tuple[list[Any], list[Tensor], float]:
             inputs.append(tensors.get(f"input.{index}."))
         else:
             parts = [tensors.get(f"input.{index}.{name}") for name in fields]
-            kind: Any = namedtuple("Argument", fields)
-            inputs.append(kind(*parts))
+            inputs.append(namedtuple("Argument", fields)(*parts))  # type: ignore[arg-type]
     outputs = [tensors[f"output.{index}"] for index in range(layout["outputs"])]
     return inputs, outputs, tensors["tolerance"].item()
 
