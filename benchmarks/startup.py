@@ -17,7 +17,7 @@ from PIL import Image
 
 from trainkit.data.columns import Reading
 from trainkit.data.images import Items
-from trainkit.data.loading import read_table
+from trainkit.data.sources import read_table
 
 TEMPLATE = Path(__file__).parents[1] / "scripts" / "template.py"
 CLASSES = 100

@@ -348,7 +348,7 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
         reading: dict[str, Any] = dict(white=options.white_level, bands=options.bands, where=options.where)
         images = tk.load_unlabelled(options.predict, **source.framing, **reading)
     else:
-        data = tk.load_data(accelerator, request, training=False, **source.framing)
+        data = tk.load_data(accelerator, request, training=False, labels_if_any=True, **source.framing)
         if gives_several(model):
             matrix = label_matrix(data, source.classes)
             images = tk.unseen_images(data)

@@ -32,6 +32,7 @@ from trainkit.tasks.triplane import (
     Rays,
     View,
     avoid_old_mps,
+    check_rays_meet_box,
     depth_pixels,
     draw_orbit,
     draw_views,
@@ -45,7 +46,6 @@ from trainkit.tasks.triplane import (
     score_views,
     sparse_depths,
     view_reading,
-    warn_if_missing_the_box,
 )
 
 DECODER_RATE = 0.2  # as a share of the planes'
@@ -131,10 +131,8 @@ def main(argv: list[str] | None = None) -> None:
     if train_depths is None and tk.was_typed(options, "depth_weight"):
         raise tk.UserError("--depth-weight needs sparse points: give --sparse-points, or leave it out")
     points = train_depths.points if train_depths else None
-    stage = find_stage(capture.fitted, options.centre, options.up, options.box_size, options.scene, points)
     kind = tk.load_class(options.model_class, Planes)
     config_kind = tk.config_class(kind, PlanesConfig)
-    config = config_kind(**asdict(stage), resolution=options.resolution, samples=options.samples)
     # Weights mean something only on the stage where they were fitted.
     if resumed := tk.resumed_config(options, config_kind):
         model = kind(resumed)
@@ -142,12 +140,14 @@ def main(argv: list[str] | None = None) -> None:
         model = tk.load_model(options.init_from, kind)
         tk.say("note: --init-from brings its own box, --resolution and --samples")
     else:
-        model = kind(config)
+        stage = find_stage(capture.fitted, options.centre, options.up, options.box_size, options.scene, points)
+        model = kind(config_kind(**asdict(stage), resolution=options.resolution, samples=options.samples))
     pixels = rays_of(capture.fitted, model.config, accelerator.device, masked=True)
     depth_rays = train_depths.on(model.config, accelerator.device) if train_depths else None
     train = GuidedRays(pixels, depth_rays)
     val = rays_of(capture.held, model.config, accelerator.device)
-    warn_if_missing_the_box(pixels)
+    if not (resumed or options.trust_cameras):
+        check_rays_meet_box(pixels)
     val_loader = tk.eval_loader(accelerator, val, options.val_batch_size)
 
     # Optimiser

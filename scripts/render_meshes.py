@@ -8,10 +8,8 @@ Each .obj, .glb, .ply or .stl file becomes a folder with RGBA views, depth maps 
 subfolders, so train/ and test/ stay apart. The same command resumes. It needs embreex, from the extra `capture`.
 """
 
-import json
+import os
 import tempfile
-import zlib
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -24,7 +22,15 @@ from tqdm import tqdm
 
 import trainkit as tk
 from trainkit import option
-from trainkit.tasks.triplane import find_meshes, read_solid, rendering_workers, write_views
+from trainkit.tasks.triplane import (
+    begin_rendering,
+    find_meshes,
+    is_rendered,
+    read_solid,
+    rendering_workers,
+    too_many,
+    write_views,
+)
 
 
 @dataclass
@@ -34,6 +40,8 @@ class Options(tk.LaunchOptions):
     views: int = option(24, "of each mesh", low=4, high=1000)
     image_size: int = option(64, "side of a view in pixels", low=8, high=2048)
     up: Literal["x", "y", "z"] | None = option(None, "the meshes' upward axis; by default y for .obj and .glb, else z")
+    where: list[str] = option([], "render the files with COLUMN=VALUE or COLUMN!=VALUE; repeatable", words="repeated")
+    max_bad_share: float = option(0.05, "stop if a greater share of the meshes is bad", low=0, high=1, free=True)
     timeout_minutes: float = tk.common("timeout_minutes", 1440.0)  # the processes meet only at the end
 
 
@@ -42,28 +50,23 @@ SMOKE = dict(views=6, image_size=16)
 
 @dataclass
 class Rendering(Dataset):
-    """Taking an item renders that file, and gives the reason if it is broken."""
+    """Taking an item renders that file, and gives the reason if it is bad."""
 
     options: Options
-    root: Path
-    output: Path
+    folders: dict[Path, Path]
 
-    def __getitem__(self, file: Path) -> dict[str, str]:
-        name = file.relative_to(self.root)
-        folder = self.output / name.with_name(name.name.replace(".", "_"))
+    def __getitem__(self, file: Path) -> str:
+        folder = self.folders[file]
+        if is_rendered(file, folder):
+            return ""
         try:
-            with tk.blame("it cannot be read", OSError):
-                source = f"{name.name} {zlib.crc32(file.read_bytes()):08x}"
-            with suppress(OSError, ValueError, KeyError):
-                if json.loads((folder / "transforms.json").read_bytes())["source"] == source:
-                    return {}
             solid = read_solid(file, self.options.up)
         except tk.UserError as error:
             (folder / "transforms.json").unlink(missing_ok=True)
-            return {str(name): str(error)}
+            return str(error)
         with tk.blame(f"cannot write {folder}", OSError):
-            write_views(solid, self.options.views, self.options.image_size, folder, source)
-        return {}
+            write_views(solid, self.options.views, self.options.image_size, folder, file.name)
+        return ""
 
 
 def write_boxes(folder: Path) -> None:
@@ -88,20 +91,28 @@ def main(argv: list[str] | None = None) -> None:
 
     # This process's share of the meshes
     with tempfile.TemporaryDirectory() as scratch:
-        if not options.data:
+        scratch = tk.on_main(accelerator, str, scratch)
+        if not options.data and accelerator.is_main_process:
             write_boxes(Path(scratch))
-        root, files = find_meshes(Path(options.data or scratch).expanduser())
+        data = Path(options.data or scratch).expanduser()
+        names = tk.on_main(accelerator, find_meshes, data, options.where)
         folder = tk.claim_output(accelerator, options, ("results.json",))
-        own = files[accelerator.process_index :: accelerator.num_processes]
-        loader = DataLoader(Rendering(options, root, folder), None, sampler=own, num_workers=workers)
-        faults = list(tqdm(loader, unit="mesh", leave=False, disable=not accelerator.is_main_process or None))
+        tk.on_main(accelerator, begin_rendering, folder, names.values())
+        own = list(names)[accelerator.process_index :: accelerator.num_processes]
+        rendering = Rendering(options, {file: folder / names[file] for file in own})
+        loader = DataLoader(rendering, None, sampler=own, num_workers=workers)
+        reasons = list(tqdm(loader, unit="mesh", leave=False, disable=not accelerator.is_main_process or None))
+        accelerator.wait_for_everyone()
 
-    broken = {name: reason for fault in gather_object(faults) for name, reason in fault.items()}
-    for name, reason in sorted(broken.items()):
+    # The bad ones
+    root = data if data.is_dir() else data.parent
+    faults = [(os.path.relpath(file, root), reason) for file, reason in zip(own, reasons, strict=True) if reason]
+    broken = dict(sorted(gather_object(faults)))
+    for name, reason in broken.items():
         tk.say(f"warning: {name} is left out, as {reason}")
-    if len(broken) == len(files):
-        raise tk.UserError(f"none of the {len(files)} meshes of {root} could be rendered")
-    tk.finish_job(accelerator, options, folder, {"objects": len(files) - len(broken), "broken": sorted(broken)})
+    if problem := too_many(broken, len(names), options.max_bad_share, "meshes cannot be rendered"):
+        raise tk.UserError(problem)
+    tk.finish_job(accelerator, options, folder, {"objects": len(names) - len(broken), "broken": list(broken)})
 
 
 if __name__ == "__main__":

@@ -143,16 +143,25 @@ def make_mesh(options: Options, scene: Scene, saved: SavedCameras | None, device
     return measure_mesh(mesh, saved.held_points if saved else None, scene.stage.distance)
 
 
-def read_photos(options: Options, model: PhotoToPlanes) -> dict[str, Tensor]:
-    """Framed, and by the folder that each one's output goes to. A single photo's has no folder of its own."""
+def read_photos(options: Options, model: PhotoToPlanes) -> tuple[dict[str, Tensor], list[str]]:
+    """The framed photos by the folder that each one's output goes to, and why any others are refused."""
     if not options.photo:
         raise tk.UserError("this model makes its scene from a photo: give --photo IMAGE")
     path = Path(options.photo).expanduser()
     images = tk.load_unlabelled(options.photo, 1)
     files = [Path(str(images.items[row])) for row in images.rows]
     fill = None if options.keep_framing else model.config.fill
-    names = [tk.folder_name(os.path.relpath(file, path)) if path.is_dir() else "" for file in files]
-    return {name: framed_photo(file, model.config.image_size, fill) for name, file in zip(names, files, strict=True)}
+    photos = {}
+    refusals = []
+    for file in files:
+        name = tk.folder_name(os.path.relpath(file, path)) if path.is_dir() else ""  # a single photo gets no folder
+        try:
+            photos[name] = framed_photo(file, model.config.image_size, fill)
+        except tk.UserError as error:
+            refusals.append(str(error))
+    if not photos:
+        raise tk.UserError(refusals[0])
+    return photos, refusals
 
 
 def scene_from(options: Options, model: PhotoToPlanes, photo: Tensor) -> Scene:
@@ -219,7 +228,7 @@ def main(argv: list[str] | None = None) -> None:
         return
 
     # Or one from each photo
-    photos = read_photos(options, model)
+    photos, refusals = read_photos(options, model)
     inputs = tk.digest(fingerprint, [photo.sum().item() for photo in photos.values()])
     names = [*outputs, "photo.png"] if "" in photos else list(photos)
     folder = tk.claim_output(accelerator, options, (*names, "results.json"), inputs)
@@ -228,7 +237,10 @@ def main(argv: list[str] | None = None) -> None:
         scene = scene_from(options, model, photo.to(accelerator.device))
         metrics = write_scene(accelerator, options, scene, None, folder / name)
         results |= {name: metrics} if name else metrics
-    tk.finish_job(accelerator, options, folder, results | {"examples": len(photos)}, model=fingerprint)
+    for refusal in refusals:
+        tk.say(f"refused: {refusal}")
+    results |= {"examples": len(photos), "refused": len(refusals)}
+    tk.finish_job(accelerator, options, folder, results, model=fingerprint)
 
 
 if __name__ == "__main__":

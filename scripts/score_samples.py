@@ -37,12 +37,16 @@ from trainkit.tasks.samples import (
 
 PUBLISHED_SAMPLES = 50_000
 SAMPLES_SHOWN = 12
+MOST_REAL = 0.1  # the share of the samples that may be identical to reference images
 
 
 @dataclass
 class Options(tk.DataOptions):
     omitted = ("unseen_data",)
     samples: str | None = option(None, "a folder of images, a sampler's output folder, or an .npz or .npy")
+    samples_where: list[str] = option(
+        [], "choose among the samples' files, as --where does in --data", words="repeated"
+    )
     image_size: int | None = option(
         None, "side of the samples and the reference; by default the samples'", low=1, high=8192
     )
@@ -80,9 +84,21 @@ def real_images(accelerator: Accelerator, options: Options, side: int) -> tuple[
     return reference, data.val, [data.fingerprint, data.revision]
 
 
-def plot_nearest(samples: tk.ImageSet, reference: tk.ImageSet, ours: Tensor, theirs: Tensor, path: Path) -> None:
+def check_not_real(samples: tk.ImageSet, distances: Tensor, reference: Tensor) -> None:
+    """A model may come near an image, but only a file that was copied has the same features."""
+    is_real = distances[:, 0] < 1e-3 * reference[:4096].std(0).norm().cpu()
+    if MOST_REAL < is_real.float().mean() < 1:  # all of them are a check of the metrics themselves
+        example = samples.items[int(samples.rows[is_real.numpy()][0])]
+        raise tk.UserError(
+            f"{is_real.sum():,} of the {len(samples):,} samples are images of the reference"
+            f"{f', such as {example}' if isinstance(example, Path) else ''}: leave those out, as with --samples-where"
+        )
+
+
+def plot_nearest(
+    samples: tk.ImageSet, reference: tk.ImageSet, distances: Tensor, positions: Tensor, path: Path
+) -> None:
     """A copied image would be among those with the least distance."""
-    distances, positions = (each.cpu() for each in nearest(ours, theirs, NEIGHBOURS))
     shown = distances[:, 0].argsort(stable=True)[:SAMPLES_SHOWN]
 
     def pixels(images: tk.ImageSet, wanted: Tensor) -> Tensor:
@@ -108,7 +124,7 @@ def main(argv: list[str] | None = None) -> None:
 
     # The images
     if options.samples:
-        samples = read_samples(options.samples, options.image_size, options.white_level)
+        samples = read_samples(options.samples, options.image_size, options.white_level, where=options.samples_where)
     elif options.smoke:
         tk.say("note: --smoke without --samples scores real images")
         samples = tk.load_splits(accelerator, options, options.image_size or 8).val
@@ -158,21 +174,26 @@ def main(argv: list[str] | None = None) -> None:
     reference, theirs = with_features(reference, "reference images", (identity, options.reference))
     if len(samples) < PUBLISHED_SAMPLES:
         tk.say(
-            f"warning: published results use {PUBLISHED_SAMPLES:,} samples, and fewer raise fd. Compare these only "
+            f"note: published results use {PUBLISHED_SAMPLES:,} samples, and fewer raise fd. Compare these only "
             f"with other metrics of {len(samples):,} samples and {len(reference):,} reference images"
         )
 
     # The metrics
+    distances, positions = tk.on_main(accelerator, lambda: [each.cpu() for each in nearest(ours, theirs, NEIGHBOURS)])
+    check_not_real(samples, distances, theirs)
     results: dict[str, Any] = tk.on_main(accelerator, compare, ours, theirs, gaussian)
     results |= described | {"reference_examples": len(reference)}
     if options.baseline:
         held_out, real = with_features(some_of(held_out, len(samples)), "held-out images", (identity, "eval"))
-        if len(held_out) < len(samples):
-            tk.say(f"warning: only {len(held_out):,} images are held out, so the baseline's fd is too high")
+        if len(held_out) < len(samples):  # fewer images raise fd, so the baseline compares only with as many samples
+            as_many = torch.randperm(len(ours), generator=tk.generator("matched"))[: len(held_out)]
+            matched = tk.on_main(accelerator, compare, ours[as_many], theirs)
+            results |= {f"matched_{name}": value for name, value in matched.items()}
+            tk.say(f"note: only {len(held_out):,} images are held out, so compare real_fd with matched_fd")
         baseline = tk.on_main(accelerator, compare, real, theirs) | {"examples": len(held_out)}
         baseline |= tk.on_main(accelerator, inception_score, network.extractor, real)
         results |= {f"real_{name}": value for name, value in baseline.items()}
-    tk.on_main(accelerator, plot_nearest, samples, reference, ours, theirs, folder / "nearest.png")
+    tk.on_main(accelerator, plot_nearest, samples, reference, distances, positions, folder / "nearest.png")
     tk.finish_job(accelerator, options, folder, results | (samples.bad | reference.bad).counts(), **fingerprints)
 
 

@@ -32,6 +32,7 @@ from trainkit.tasks.triplane import (
     allreduce_bandwidth,
     avoid_old_mps,
     check_intrinsics,
+    check_not_blind,
     clock,
     colour_and_depth,
     describe_processes,
@@ -46,7 +47,6 @@ from trainkit.tasks.triplane import (
     scene_views,
     score_views,
     training_list,
-    warn_if_blind,
 )
 
 PRECISION_TOLERANCE = 0.02  # mean difference of pixels in [-1, 1]
@@ -59,7 +59,7 @@ Regulariser = Literal["l1", "l1-alt", "monotonic-detach", "monotonic-fixed", "to
 
 @dataclass
 class Options(tk.TrainOptions):
-    omitted = NOT_FOR_VIEWS
+    omitted = (*NOT_FOR_VIEWS, "max_bad_share")
     cfg: Literal["ffhq", "afhq", "shapenet"] = option("ffhq", "the cameras, ray range and samples per ray")
     model_class: str | None = tk.class_option("a network of your own, in place of Triplane")
     image_size: int = common("image_size", 128)
@@ -153,7 +153,7 @@ def check(accelerator: Accelerator, options: Options) -> tuple[dict[str, Any], T
     with tk.blame("--camera"):
         check_camera(camera[0])
     check_intrinsics(camera)
-    warn_if_blind(camera, config)
+    check_not_blind(camera, config)
     cameras = camera.to(device).expand(share, -1)
     targets = trace_scene(camera, config, config.image_size).to(device).expand(share, -1, -1, -1)
     stream = tk.generator(options.seed, "tokens", accelerator.process_index)  # other tokens, so other gradients
@@ -233,7 +233,7 @@ def fit(accelerator: Accelerator, options: Options, **results: Any) -> None:
         posed = scene_views(config, config.image_size, all_around=options.cfg == "shapenet")
     else:
         posed = read_views(options.data, config.image_size, options.max_device_gib, options.white_level)
-    warn_if_blind(posed.cameras, config)
+    check_not_blind(posed.cameras, config)
     train, val = posed.split(device)
     tk.say(f"data: {options.data}, {len(train)} views to fit and {len(val)} held out")
     identity = "scene"

@@ -246,7 +246,7 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
         reading: dict[str, Any] = dict(white=options.white_level, bands=options.bands, where=options.where)
         images = tk.load_unlabelled(options.predict, side, **reading)
     else:
-        data = tk.load_data(accelerator, request, side, training=False)
+        data = tk.load_data(accelerator, request, side, training=False, labels_if_any=True)
         images = images_to_score(data, classes)
         fingerprints["data"] = data.fingerprint
     images = tk.drop_unreadable(accelerator, options, images)

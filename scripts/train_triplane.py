@@ -40,11 +40,12 @@ from trainkit.tasks.triplane import (
 MUON_SCALE = 4  # of the learning rate
 WARM_UP = 0.02  # of the run
 OBJECTS_SHOWN = 6
+FOR_OBJECTS = ("workers", "where", "train_split", "eval_split", "unseen_data")  # common options that apply here
 
 
 @dataclass
 class Options(tk.TrainOptions):
-    omitted = ("max_device_gib", *(name for name in NOT_FOR_VIEWS if name not in ("workers", "max_bad_share")))
+    omitted = ("max_device_gib", *(name for name in NOT_FOR_VIEWS if name not in FOR_OBJECTS))
     recipe: Literal["small", "gpu"] = option("small", "small takes ten minutes on a CPU; gpu has the original's sizes")
     data: str = option("spheres", "a folder with a folder of posed views for each object, or spheres", "--data_path")
     model_class: str | None = tk.class_option("a network of your own, in place of PhotoToPlanes")
@@ -200,7 +201,7 @@ def main(argv: list[str] | None = None) -> None:
     optimizer = build_optimizer(options, model)
 
     # The run folder, and any checkpoint in it
-    run = tk.claim_run(accelerator, options, model, train, objects.identity)
+    run = tk.claim_run(accelerator, options, model, train, objects)
     run.unit = "objects"
     retrieval_psnr = psnr(tk.on_main(accelerator, retrieval_errors, objects.train, test))
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)

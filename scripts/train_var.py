@@ -133,6 +133,9 @@ def read_options(argv: list[str] | None) -> Options:
     if side and not (options.smoke or tk.was_typed(options, "recipe")):
         shift = 0 if options.cache_crops else max(1, side // 16)
         options = tk.with_preset(options, SMALL | dict(recipe="small", shift=shift))
+    has_data = options.smoke or tk.was_typed(options, "data") or options.dataset_dir or tk.resumed_run(options)
+    if options.recipe == "official" and not (has_data or options.fork):
+        raise tk.UserError("the official recipe needs --data: a folder such as ImageNet's, or a name such as cifar10")
     # Weights that are trained already keep their groups, and take smaller steps.
     if options.init_from:
         options = tk.with_preset(options, dict(groups=stored_groups(options.init_from), muon_lr=0.002))
@@ -327,9 +330,7 @@ def main(argv: list[str] | None = None) -> None:
     # The tokenizer, the data and the schedule
     vae = build_tokenizer(options).to(accelerator.device)
     zoom = options.mid_reso if options.mid_reso > 1 else None
-    data = tk.load_splits(accelerator, options, vae.config.image_size, crop_zoom=zoom)
-    if data.undecided:  # the labels are this model's condition
-        raise tk.UserError(f"{data.undecided}\n  --label-column none")
+    data = tk.load_splits(accelerator, options, vae.config.image_size, crop_zoom=zoom, labels_if_any=True)
     total_steps, steps_per_epoch = tk.run_length(options, len(data.train))
     schedule = build_schedule(options, total_steps, steps_per_epoch)
     peak_rate = options.tlr or options.tblr * options.batch_size / 256

@@ -369,7 +369,10 @@ def train(accelerator: Accelerator, options: Options) -> None:
 
         if batches := tk.evaluation_batches(run, val_loader):
             scores = evaluate(accelerator, net, config.vocab_size, batches)
-            tk.log_and_keep_best(run, scores, "psnr", higher_is_better=True)
+            if adversary or perceptual:  # those losses trade PSNR for detail, so the best PSNR is the most blurred
+                tk.log_evaluation(run, scores)
+            else:
+                tk.log_and_keep_best(run, scores, "psnr", higher_is_better=True)
             if accelerator.is_main_process:
                 pictures = scale_by_scale(model, data.val.sample(8).to(accelerator.device))
                 tk.log_picture(run, "scales", pictures, columns=len(config.patch_nums) + 1)

@@ -13,7 +13,8 @@ from PIL import Image
 
 from trainkit import DataOptions, UserError
 from trainkit.data.images import open_image
-from trainkit.data.loading import find_images, list_images, request_for
+from trainkit.data.indexing import find_images, list_images, understand
+from trainkit.data.sources import request_for
 from trainkit.launch.parsing import typed_flags
 
 TRAINING_NAMES = ["train", "Training", "TRAIN", "seg_train", "train_images", "train2017", "TrainSet"]
@@ -41,10 +42,7 @@ def tree(root, *names):
 def read(root, words="", purpose="training", **flags):
     """As a classifier reads it, with `words` as on a command line, before any images are held out."""
     options = DataOptions(data=str(root), **typed_flags(DataOptions, shlex.split(words)), **flags)
-    found = list_images(request_for(options), purpose)
-    if found.undecided:
-        raise UserError(found.undecided)
-    return found
+    return list_images(understand(request_for(options), purpose, "if any"))
 
 
 def index_of(root, **flags):

@@ -1,7 +1,6 @@
 """The calls of a script's set-up that join the core to what lies above it: `--data`, and gradient compression."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from torch import nn
 
@@ -50,10 +49,9 @@ def read_command(
     command = read_flags(kind, argv, configs)
     folder = command.given.get("dataset_dir")
     if folder and "data" not in command.given and issubclass(kind, DataOptions):
-        from trainkit.data.loading import holds_a_set  # a script with its own Dataset never imports the readers
+        from trainkit.data.sources import data_of_folder  # a script with its own Dataset never imports the readers
 
-        if holds_a_set(Path(folder).expanduser()):
-            command.data_in_dataset_dir = folder
+        command.data_in_dataset_dir = data_of_folder(folder)
     return command
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import trimesh
 from launching import launch, refusal, results
-from PIL import Image
+from PIL import Image, ImageFilter
 from trimesh.visual import TextureVisuals
 from trimesh.visual.material import PBRMaterial
 
@@ -24,6 +24,7 @@ from trainkit.tasks.triplane import (
     retrieval_errors,
 )
 from trainkit.tasks.triplane.mesh_views import LIGHT, camera_poses, cast_view
+from trainkit.tasks.triplane.object_cache import cache_objects
 from trainkit.tasks.triplane.object_views import sphere_records
 from trainkit.tasks.triplane.views import ViewReading
 
@@ -114,7 +115,6 @@ def objects_in(accelerator, folder):
 
 
 def test_objects_are_read_alike_in_any_coordinates_and_on_a_plain_background(accelerator, objects, tmp_path):
-    shutil.copytree(objects / "sphere_ply", tmp_path / "train" / "as it is")
     other = shutil.copytree(objects / "sphere_ply", tmp_path / "test" / "moved")
     top = results(other, "transforms.json")
     turn = trimesh.transformations.euler_matrix(0.3, 1, 2)
@@ -128,8 +128,8 @@ def test_objects_are_read_alike_in_any_coordinates_and_on_a_plain_background(acc
         )
     (other / "transforms.json").write_text(json.dumps(top | {"depth_unit_scale_factor": 5e-4}))
 
-    found = objects_in(accelerator, tmp_path)
-    one, two = (ScoredObjects(paths, 3).take(torch.tensor([0]), None) for paths in found[:2])
+    found = cache_objects(accelerator, [objects / "sphere_ply", other], tk.DataOptions(), ViewReading(), 32)
+    one, two = (ScoredObjects([each.path], 3).take(torch.tensor([0]), None) for each in found)
     for name in ("origins", "directions"):  # in the axes of the photo's camera
         torch.testing.assert_close(
             *(getattr(each, name) @ each.poses[..., :3] for each in (one, two)), rtol=0, atol=5e-3
@@ -138,7 +138,7 @@ def test_objects_are_read_alike_in_any_coordinates_and_on_a_plain_background(acc
     is_clear = one.photos[0, 3] % 1 == 0  # the outline has some of the background's colour
     assert (one.photos - two.photos)[..., is_clear].abs().max() < 0.01 and (two.alphas == -1).all()
 
-    rays = TrainingObjects(found.train, 200).take(torch.zeros(4, dtype=torch.long), torch.rand(4, 8))
+    rays = TrainingObjects([found[0].path], 200).take(torch.zeros(4, dtype=torch.long), torch.rand(4, 8))
     ends = (rays.origins + rays.depths[..., None] * rays.directions)[rays.alphas == 1]
     assert (ends.norm(dim=1) - 0.9).abs().max() < 0.02
 
@@ -156,9 +156,10 @@ def test_a_ray_of_the_photos_own_view_ends_on_its_own_pixel_however_it_is_augmen
 def test_whole_objects_are_held_out_and_a_copy_is_not_scored(accelerator, objects, tmp_path):
     for name in ("train/sphere_ply", "train/box0_obj", "test/sphere_ply", "test/box1_stl"):
         shutil.copytree(objects / name.partition("/")[2], tmp_path / name)
-    assert [len(part) for part in objects_in(accelerator, tmp_path)[:2]] == [2, 1]
-    train, test, _ = objects_in(accelerator, objects)
-    assert (len(train), len(test)) == (6, 1) and test[0] not in train
+    found = objects_in(accelerator, tmp_path)
+    assert (len(found.train), len(found.test)) == (2, 1)
+    found = objects_in(accelerator, objects)
+    assert (len(found.train), len(found.test)) == (6, 1) and found.test[0] not in found.train
 
 
 def test_retrieval_shows_the_views_of_the_object_with_the_nearest_photo(tmp_path):
@@ -218,6 +219,19 @@ def test_a_cluttered_photo_is_told_how_to_be_cut_out(tmp_path):
         framed_photo(write_disc(tmp_path / "a.png", clutter), 32, 0.5)
 
 
+@pytest.mark.parametrize("colour", [(200, 40, 40), (70, 70, 70)])
+def test_a_photo_with_a_shadow_is_refused_and_one_without_is_not(tmp_path, colour):
+    table = Image.new("RGB", (256, 256), (240, 240, 240))
+    shaded = table.copy()
+    shaded.paste((180, 180, 180), (90, 150, 220, 190))
+    for name, image in {"plain": table, "shadow": shaded.filter(ImageFilter.GaussianBlur(6))}.items():
+        image.paste(colour, (80, 60, 150, 170))
+        image.save(tmp_path / f"{name}.jpg", quality=92)
+    assert (framed_photo(tmp_path / "plain.jpg", 32, 0.5)[3] > 0.5).any(1).sum() == 16
+    with pytest.raises(tk.UserError, match="its shadow: cut the object out"):
+        framed_photo(tmp_path / "shadow.jpg", 32, 0.5)
+
+
 @pytest.mark.long
 def test_a_trained_model_turns_each_photo_of_a_folder_into_a_mesh_of_its_colour(tmp_path):
     pytest.importorskip("xatlas")
@@ -228,10 +242,12 @@ def test_a_trained_model_turns_each_photo_of_a_folder_into_a_mesh_of_its_colour(
     (tmp_path / "photos").mkdir()
     for name in ("a.png", "b.png"):
         write_disc(tmp_path / "photos" / name, (0, 0, 0, 0))
+    Image.new("RGB", (9, 9)).save(tmp_path / "photos" / "0.png")  # it is refused, and the others go on
     flags = ["--smoke", "--model", "run", "--photo", "photos", "--mesh", "glb", "--texture-size", 64]
     launch("render_triplane.py", *flags, "--output-dir", "out", cwd=tmp_path)
     for name in ("a.png", "b.png"):
         mesh = trimesh.load_mesh(tmp_path / "out" / name / "mesh.glb")
         red, green, blue = np.asarray(mesh.visual.material.baseColorTexture).mean((0, 1))
         assert red > 1.2 * max(green, blue) and math.hypot(*mesh.centroid) < 0.3
+    assert results(tmp_path / "out")["refused"] == 1
     assert "give --photo" in refusal("render_triplane.py", "--model", tmp_path / "run")

@@ -14,11 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
-from trainkit.data.columns import describe
+from trainkit.data.columns import EVALUATION, describe, split_word
 from trainkit.data.files import Files, is_image, normal, walk
 from trainkit.data.images import BadImage, Framing, Items, read_square
+from trainkit.data.indexing import Found, describe_split, divided, list_images, understand
 from trainkit.data.label_files import OWN_COLUMNS
-from trainkit.data.loading import Found, describe_split, divided, list_images, read_roles, request_for
+from trainkit.data.sources import request_for
 from trainkit.errors import UserError, say, say_table
 from trainkit.launch.options import DataOptions, option
 from trainkit.run.outputs import claim_folder
@@ -39,17 +40,15 @@ class Options(DataOptions):
 
 def read(options: Options) -> Found:
     request = request_for(options)
-    tables = read_roles(request, "few-shot")
-    _, table, roles = tables[0]
-    if roles.undecided:
-        raise UserError(roles.undecided)
+    understood = understand(request, "few-shot", "if any")
+    _, table, roles = understood.parts[0][0]
     role_of = {"split": "split", roles.group: "group"} | dict.fromkeys(roles.label, "label")
     say("\n".join(["columns:", *(f"  {role_of.get(name, ''):6}{line}" for name, line in describe(table).items())]))
-    return divided(list_images(request, "few-shot", tables), request, "few-shot")
+    return divided(list_images(understood), request, "few-shot")
 
 
 def write_table(path: Path, root: Path, found: Found | None) -> None:
-    """A row for every image below `root`. If nothing was `found`, each has its folder's name as a first guess."""
+    """A row for every image below `root`. If nothing was `found`, its folders give a first guess."""
     rows: dict[str, list] = {}
     if found:
         index = found.index
@@ -62,7 +61,11 @@ def write_table(path: Path, root: Path, found: Found | None) -> None:
             split = "train" if at < index.first_split else "val"
             rows[os.path.relpath(file, root)] = [label, split, groups[at] if sizes[groups[at]] > 1 else ""]
     for image in filter(is_image, walk(root)):
-        rows.setdefault(os.path.relpath(image, root), ["", "unused", ""] if found else [image.parent.name, "train", ""])
+        row = ["", "unused", ""]
+        if not found:
+            is_held = any(split_word(name) in EVALUATION for name in image.parent.relative_to(root).parts)
+            row = [image.parent.name, "val" if is_held else "train", ""]
+        rows.setdefault(os.path.relpath(image, root), row)
     with replacing(path, keep=True) as draft, draft.open("w", newline="", encoding="utf-8-sig") as table:
         writer = csv.writer(table)
         writer.writerow(OWN_COLUMNS)
@@ -92,7 +95,9 @@ def main(words: list[str]) -> None:
         if not (table and root.is_dir()):
             raise
         write_table(table, root, None)
-        raise UserError(f"{error}\nOr correct {table}, which labels each image by its folder") from error
+        problem = str(error).partition("\n")[0]
+        say(f"note: {problem}\nSo {table} labels each image by its folder: correct it, and give it as --label-table")
+        return
     if table:
         write_table(table, root, found)
     index = found.index

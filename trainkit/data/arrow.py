@@ -109,8 +109,8 @@ def shards_source(folder: Path, files: list[Path], reading: Reading) -> dict[str
         frame.loc[is_training, "split"] = "train"
     configs = frame.config[is_training].unique()
     if len(configs) > 1 and reading.train_split != ".":
-        choices = "".join(f"\n  {paste('--hub-config', name)}" for name in configs[:12])
-        raise Undecided(f"{folder} holds several configs. Add one of these, or pool them by --train-split .{choices}")
+        choices = [paste("--hub-config", name) for name in configs[:11]]
+        raise Undecided(f"{folder} holds several configs", *choices, "--train-split .")
     if len(unnamed := frame.file[frame.split == ""]):
         say(f"note: skipping {len(unnamed)} files whose names give no split, such as {unnamed.iloc[0]}")
     return {"kind": "shards", "files": frame[frame.split != ""][["split", "file"]].to_numpy().tolist()}
@@ -242,8 +242,8 @@ def arrow_table(source: dict[str, Any], data: str, dataset_dir: str | None, read
     if not (column or reading.image_column) and len(typed) < 2:
         column = next(iter(typed), None) or called(features, IMAGE_NAMES + PATH_NAMES)
     if column is None:
-        choices = "".join(f"\n  {paste('--image-column', name)}" for name in (typed or list(features))[:12])
-        raise Undecided(f"which column of {data} holds the images? Add one of these to the command:{choices}")
+        choices = [paste("--image-column", name) for name in typed or features]
+        raise Undecided(f"which column of {data} holds the images? It has {some(list(features), 12)}", *choices)
     source = source | {"column": column}
 
     lengths = [len(shard) for _, shard in shards]
@@ -263,9 +263,13 @@ def arrow_table(source: dict[str, Any], data: str, dataset_dir: str | None, read
             others[name] = joined.reorder_categories([each for each in order if each in joined.categories])
             if names := dict.fromkeys(each for names in lists[: len(training) or None] for each in names):
                 declared[name] = list(names)
-    if frame.split.nunique() == 1 and (found := c.split_column(others, reading)) and found[1].nunique() > 1:
-        frame["split"] = as_column(found[1])
-        others = others.drop(columns=found[0])
+    if (found := c.split_column(others, reading)) and found[1].nunique() > 1:
+        name, splits = found
+        if frame.split.nunique() > 1:  # the files are splits too, so the column can only keep rows from training
+            is_held = (frame.split.map(split_word) == "train") & splits.map(split_word).isin(c.EVALUATION)
+            splits = splits.where(is_held, frame.split.astype(object))
+        frame["split"] = as_column(splits)
+        others = others.drop(columns=name)
     others = others.drop(columns="split", errors="ignore")
     origins = dict.fromkeys(others, "its tables")
     images = images_in(shards, revision, source, data)

@@ -35,7 +35,7 @@ WORDS = r"[^\W\d_]+(?:[-_. ]+[^\W\d_]+)*"
 # The words after the number, as in 007_mask and 007_mask_1, or else the last word.
 SUFFIX = re.compile(rf"(.*?\d[^-_. ]*)[-_. ]+({WORDS})(?:[-_. ]\d)?|(\D+)[-_. ]([^\W\d_]+)")
 PREFIX = re.compile(rf"({WORDS})[-_. ]|([^-_. ]+)[-_. ]|([^\W\d_]+)\d")
-# What keeps a column from its role, and then the flags that settle it. "" is any label, and "training" any training.
+# What keeps a column from its role, and then the flags that settle it. "training" keeps any split from training.
 Problems = dict[str, tuple[str, ...]]
 
 
@@ -60,7 +60,12 @@ READING_FLAGS = tuple(spec.name for spec in fields(Reading))
 
 
 class Undecided(UserError):
-    """More than one reading of the data fits."""
+    """More than one reading of the data fits. Its `choices` are flags, which advice.py tries before it prints them."""
+
+    def __init__(self, problem: str, *choices: str, table: "Table | None" = None) -> None:
+        super().__init__(problem)
+        self.choices = choices
+        self.table = table
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ class Table:
     origins: dict[str, str] = field(default_factory=dict)  # each column that is not of the paths, and its file
     declared: dict[str, list[str]] = field(default_factory=dict)  # the classes that a column's type lists
     problems: Problems = field(default_factory=dict)
-    literal: bool = False  # whether we wrote its label file, so that no label needs interpreting
+    literal: bool = False  # whether its label file has the columns of --write-table, so that nothing needs interpreting
 
     @property
     def folders(self) -> list[str]:
@@ -90,10 +95,7 @@ class Table:
         return frame.join(of_names[[name for name in NAME_COLUMNS if name not in frame]])
 
     def undecided(self, problem: str, *choices: str) -> Undecided:
-        """The one kind of stop: what is unclear, the columns, and flags to paste."""
-        lines = [problem, "The columns:", *(f"  {line}" for line in describe(self).values())]
-        lines += ["Add one of these to the command:", *(f"  {choice}" for choice in choices)] if choices else []
-        return Undecided("\n".join(lines))
+        return Undecided(problem, *choices, table=self)
 
 
 def describe(table: Table) -> dict[str, str]:
@@ -129,6 +131,26 @@ def as_column(values: Any, convert: Callable[[Any], str] = str, order: Callable[
 def values_of(column: pd.Series) -> list[str]:
     """Those that occur and are not blank, in the column's order."""
     return [value for value, count in column.value_counts(sort=False).items() if count and value]
+
+
+def spelling(value: str) -> str:
+    """What the spellings of one value share: Cat, cat and "cat." are one label, one group and one value of a flag."""
+    folded = unicodedata.normalize("NFKC", value).casefold()
+    return folded.strip(" .,;") or folded
+
+
+def usual_spellings(column: pd.Series) -> dict[str, str]:
+    """For each value of a column, its commonest spelling."""
+    counts = column.value_counts().to_dict()
+    values = sorted(values_of(column), key=lambda value: (-counts[value], value != value.lower()))
+    usual: dict[str, str] = {}
+    return {value: usual.setdefault(spelling(value), value) for value in values}
+
+
+def renamed(column: pd.Series, names: dict[str, str]) -> pd.Series:
+    if all(names.get(name, name) == name for name in column.cat.categories):
+        return column
+    return pd.Series(as_column(column, lambda name: names.get(name, name)), column.index)
 
 
 def column_key(name: object) -> str:

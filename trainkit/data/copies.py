@@ -1,10 +1,8 @@
-"""Which files show the same thing: copies, which stay on one side of a split, and masks, which are no examples."""
+"""Which images are copies of one another, by the marks that one pass over all the files gives."""
 
 import hashlib
-import re
 import shutil
 import zlib
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,14 +12,22 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from trainkit.data import columns as c
-from trainkit.data.columns import MASK_WORDS, ROW, Table, paste, words_of
 from trainkit.data.decoding import Arrays, chunks_of, decoded_path, in_chunks, keep_decoded
-from trainkit.data.images import LEAST_DRAFT, BadImage, Framing, Item, Items, open_small, read_square, square_of
-from trainkit.errors import UserError
+from trainkit.data.images import (
+    LEAST_DRAFT,
+    BadImage,
+    Framing,
+    Item,
+    Items,
+    in_memory,
+    open_small,
+    read_square,
+    square_of,
+)
+from trainkit.data.index import checksums_of_item
 from trainkit.store.cache import load_cached, try_to_cache
 from trainkit.store.files import cache_dir, digest
-from trainkit.store.fingerprints import spread
+from trainkit.store.fingerprints import piece_size
 
 SIDE = 16  # of a thumbnail
 TOLERANCE = 0.1  # the distance between the thumbnails of two copies, as a share of their contrast
@@ -29,7 +35,20 @@ ORDERS = 12  # in which the thumbnails are sorted, each by its own random code
 NEIGHBOURS = 6  # that an image is compared with in each of those
 FLIPPED_BITS = 7  # of a sketch, at most, when an image is saved again
 TONE_CHANGE = 2  # and levels by which its mean colour or its contrast then changes
-ORIGINALS = {"", "color", "colour", "rgb", "original", "raw", *c.IMAGE_WORDS}  # the version to keep
+
+# The columns of an image's marks.
+PIXEL_HASH = 0  # 0 for an image that cannot be read. A large JPEG's is of its bytes, as it is never decoded whole
+SKETCH = 1  # 64 bits that saving the image again hardly changes; 0 for a flat or tiny one
+SIZE_HASH = 2  # 0 for a lossy format
+TONES = 3  # its mean Y, Cb and Cr and its contrast, of 16 bits each
+
+
+class Survey(NamedTuple):
+    """Each array has a row for each image of the splits in turn."""
+
+    marks: np.ndarray  # (images, 4)
+    checksums: np.ndarray  # (images, 2), as `checksums_of_item` gives them
+    copies: np.ndarray  # a number that copies share
 
 
 def _code(features: np.ndarray, name: str) -> np.ndarray:
@@ -43,50 +62,60 @@ def _centred(thumbnails: np.ndarray) -> np.ndarray:
     return grey - grey.mean(1, keepdims=True)
 
 
-def _look(items: Items, bands: str | None, framing: Framing | None, rows: range) -> Arrays:
-    """The marks and the thumbnails of a chunk of images, and with `framing` their squares, from the same decoding.
-
-    An image's marks are a hash of its pixels, a sketch that saving it again hardly changes, a hash of its size, and
-    its mean colour and contrast. The first three are 0 for an unreadable image, a flat or tiny one, and a lossy one.
-    A large JPEG is decoded at the size that `framing` needs, so its bytes are hashed in place of its pixels.
-    """
+def _look(items: Items, bands: str | None, framing: Framing | None, piece: int, rows: Sequence[int]) -> Arrays:
+    """The marks, thumbnails and checksums of some images, and with `framing` their squares. Each file is read once."""
     marks = np.zeros((len(rows), 4), np.uint64)
+    checksums = np.zeros((len(rows), 2), np.int64)
     small = np.zeros((len(rows), SIDE, SIDE, 3), np.uint8)
     side = framing.side if framing else 0
     squares = np.zeros((len(rows), side, side, 3), np.uint8)
     for place, row in enumerate(rows):
-        with suppress(BadImage):
-            opened = open_small(items[row], LEAST_DRAFT, 0, bands, framing.draft_side if framing else LEAST_DRAFT)
-            image, size, is_lossy, serves, content = opened
-            if framing:
-                is_enough = serves >= framing.draft_side
-                squares[place] = square_of(opened, framing) if is_enough else read_square(items[row], framing)
-            hashed = hashlib.sha256(repr(size).encode() + (content or image.tobytes())).digest()
-            marks[place, 0] = int.from_bytes(hashed[:8])
-            marks[place, 2] = 0 if is_lossy else zlib.crc32(repr(size).encode())
-            if min(size) >= SIDE:
-                small[place] = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+        with suppress(BadImage):  # its marks stay 0
+            item = in_memory(items[row])
+            checksums[place] = checksums_of_item(item, piece)
+            opened = open_small(item, LEAST_DRAFT, 0, bands, framing.draft_side if framing else LEAST_DRAFT)
+            if framing and opened.serves >= framing.draft_side:
+                squares[place] = square_of(opened, framing)
+            elif framing:
+                squares[place] = read_square(item, framing)
+            size = repr(opened.size).encode()
+            hashed = hashlib.sha256(size + (opened.content or opened.image.tobytes())).digest()
+            marks[place, PIXEL_HASH] = int.from_bytes(hashed[:8])
+            if not opened.is_lossy:
+                marks[place, SIZE_HASH] = zlib.crc32(size)
+            if min(opened.size) >= SIDE:
+                small[place] = np.asarray(opened.image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+
     grey, *colours = Image.fromarray(small.reshape(-1, SIDE, 3)).convert("YCbCr").split()
     planes = [grey, *(colour.reduce(4) for colour in colours)]  # JPEG keeps little colour
     thumbnails = np.concatenate([np.asarray(plane).reshape(len(rows), -1) for plane in planes], 1)
     coarse = np.asarray(grey.reduce(2), np.float32).reshape(len(rows), SIDE // 2, SIDE // 2)
     slopes = np.concatenate([np.diff(coarse, axis=axis).reshape(len(rows), -1) for axis in (1, 2)], 1)
     has_contrast = np.linalg.norm(_centred(thumbnails), axis=1) > 4 * SIDE
-    marks[has_contrast, 1] = _code(slopes[has_contrast], "sketch")
+    marks[has_contrast, SKETCH] = _code(slopes[has_contrast], "sketch")
     tones = [*(np.asarray(plane).reshape(len(rows), -1).mean(1) for plane in planes), coarse.std((1, 2))]
-    marks[:, 3] = np.stack(tones, 1).round().astype("<u2").view("<u8")[:, 0]
-    return marks, thumbnails, squares
+    marks[:, TONES] = np.stack(tones, 1).round().astype("<u2").view("<u8")[:, 0]
+    return marks, thumbnails, checksums, squares
+
+
+def marks_of(items: Sequence[Item], bands: str | None) -> np.ndarray:
+    """Of a few images, with no cache."""
+    return _look(items, bands, None, piece_size(1), range(len(items)))[0]
+
+
+def _are_all_read(arrays: Arrays) -> bool:
+    return bool(arrays[0][:, PIXEL_HASH].all())
 
 
 def _may_differ(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """By their marks: whether one of two images was resized or saved with loss. If not, a copy has the same pixels."""
-    return (one[:, 2] != other[:, 2]) | (one[:, 2] == 0)
+    return (one[:, SIZE_HASH] != other[:, SIZE_HASH]) | (one[:, SIZE_HASH] == 0)
 
 
 def _near_copies(marks: np.ndarray, thumbnails: np.ndarray) -> np.ndarray:
     """(2, pairs). Each order puts similar thumbnails side by side, and only those are compared."""
-    rows = np.unique(marks[:, 0], return_index=True)[1]
-    rows = rows[marks[rows, 1] != 0]
+    rows = np.unique(marks[:, PIXEL_HASH], return_index=True)[1]
+    rows = rows[marks[rows, SKETCH] != 0]
     chunks = np.array_split(rows, len(rows) // 2**14 + 1)
     contrast = np.concatenate([np.linalg.norm(_centred(thumbnails[chunk]), axis=1) for chunk in chunks])
     weights = np.where(np.arange(thumbnails.shape[1]) < SIDE**2, 1, 4).astype(np.float32)
@@ -105,190 +134,93 @@ def _near_copies(marks: np.ndarray, thumbnails: np.ndarray) -> np.ndarray:
     return np.concatenate(pairs, 1)
 
 
-def _links(keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def links(keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """(2, pairs), which join each position that `counts` to the first with its key."""
     rows = np.flatnonzero(counts)
     _, firsts, members = np.unique(keys[rows], return_index=True, return_inverse=True)
     return np.stack([rows, rows[firsts][members]])
 
 
-def _connected(links: Sequence[np.ndarray], count: int) -> np.ndarray:
+def connected(pairs: Sequence[np.ndarray], count: int) -> np.ndarray:
     from scipy.sparse import coo_array, csgraph  # slow to import
 
-    ends = np.concatenate(links, 1)
+    ends = np.concatenate(pairs, 1)
     return csgraph.connected_components(coo_array((np.ones(ends.shape[1]), ends), (count, count)))[1].astype(np.int64)
 
 
-def look_at(
-    splits: Sequence[Items], revision: str, bands: str | None, framing: Framing | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each image of the splits in turn, its marks, and a number that its copies share. They are cached.
+def look_at(splits: Sequence[Items], revision: str, bands: str | None, framing: Framing | None = None) -> Survey:
+    """Read every image once. With `framing`, the same pass fills the cache of decoded images.
 
     A copy has the same pixels, or was resized or saved with loss, and has nearly the same thumbnail.
-    With `framing`, the same pass fills the cache of decoded images.
     """
     count = sum(map(len, splits))
-    path = cache_dir() / "copies" / f"{digest(revision, bands, SIDE, TOLERANCE)}.npy"
-    if cached := load_cached(path, (count, 5)):
-        return np.array(cached.array[:, :4]), cached.array[:, 4].astype(np.int64)
+    path = cache_dir() / "copies" / f"{digest(revision, bands, SIDE, TOLERANCE, Survey._fields)}.npy"
+    if cached := load_cached(path, (count, 7)):
+        marks, checksums, copies = np.split(np.array(cached.array), [4, 6], axis=1)
+        unread = items_at(splits, np.flatnonzero(marks[:, PIXEL_HASH] == 0))
+        if not (unread and marks_of(unread, bands)[:, PIXEL_HASH].any()):  # a fault may pass, as a permission's does
+            return Survey(marks.copy(), checksums.astype(np.int64), copies[:, 0].astype(np.int64))
+
     folder = path.with_suffix(".chunks")
     parts = []
     for number, items in enumerate(splits):
         decoded = decoded_path(revision, number, items, framing) if framing else None
-        work = partial(_look, items, bands, framing if decoded else None)
+        work = partial(_look, items, bands, framing if decoded else None, piece_size(count))
         own_folder = folder / (decoded.stem if decoded else str(number))
-        marks, thumbnails, squares = in_chunks(work, chunks_of(len(items)), own_folder, "reading the images")
+        *arrays, squares = in_chunks(work, chunks_of(len(items)), own_folder, "reading the images", keeps=_are_all_read)
         if decoded:
-            keep_decoded(decoded, squares, marks[:, 0] == 0)
-        parts.append((marks, thumbnails))
-    marks, thumbnails = map(np.concatenate, zip(*parts, strict=True))
-    copies = _connected([_links(marks[:, 0], marks[:, 0] != 0), _near_copies(marks, thumbnails)], count)
-    try_to_cache(path, np.column_stack([marks, copies.astype(np.uint64)]), {})
+            keep_decoded(decoded, squares, is_bad=arrays[0][:, PIXEL_HASH] == 0)
+        parts.append(arrays)
+    marks, thumbnails, checksums = map(np.concatenate, zip(*parts, strict=True))
+
+    same_pixels = links(marks[:, PIXEL_HASH], marks[:, PIXEL_HASH] != 0)
+    copies = connected([same_pixels, _near_copies(marks, thumbnails)], count)
+    try_to_cache(path, np.column_stack([marks, checksums.astype(np.uint64), copies.astype(np.uint64)]), {})
     shutil.rmtree(folder, ignore_errors=True)
-    return marks, copies
+    return Survey(marks, checksums, copies)
 
 
-def find_groups(copies: np.ndarray, named: np.ndarray | None) -> np.ndarray | None:
-    """A number for each image, which copies and the rows of a `named` group share. None if each is alone."""
-    if named is not None:
-        links = [_links(copies, copies >= 0), _links(pd.factorize(named)[0], named != "")]
-        copies = _connected(links, len(copies))
+def items_at(splits: Sequence[Items], positions: Sequence[int] | np.ndarray) -> list[Item]:
+    """By their positions in the splits in turn."""
+    first = len(splits[0])
+    return [splits[0][at] if at < first else splits[1][at - first] for at in map(int, positions)]
+
+
+def find_groups(copies: np.ndarray, *names: np.ndarray | None) -> np.ndarray | None:
+    """A number for each image, which copies share, and those with one name that is not blank. None if each is alone."""
+    named = [links(pd.factorize(each)[0], each != "") for each in names if each is not None]
+    if named:
+        copies = connected([links(copies, copies >= 0), *named], len(copies))
     return copies if copies.max() + 1 < len(copies) else None
 
 
-def among(marks: np.ndarray, seen: np.ndarray, exactly: bool = False) -> np.ndarray:
-    """Which images are among the `seen`, by their marks: with the same pixels, or else saved again."""
-    found = np.isin(marks[:, 0], seen[:, 0]) & (marks[:, 0] != 0)
-    seen = seen[seen[:, 1] != 0]
-    for bits in np.arange(1, 64, 3, dtype=np.uint64) if len(seen) and not exactly else ():
-        ours, theirs = ((each[:, 1] << bits) | (each[:, 1] >> (np.uint64(64) - bits)) for each in (marks, seen))
-        order = theirs.argsort()
-        places = np.searchsorted(theirs[order], ours)
-        for step in range(-NEIGHBOURS, NEIGHBOURS):
-            other = seen[order[(places + step) % len(seen)]]
-            is_near = np.bitwise_count(marks[:, 1] ^ other[:, 1]) <= FLIPPED_BITS
-            rows = np.flatnonzero(is_near & (marks[:, 1] != 0) & _may_differ(marks, other))
-            one, two = (each[rows, 3:].astype("<u8").view("<i2") for each in (marks, other))
-            found[rows] |= (np.abs(one - two) <= TONE_CHANGE).all(1)
+def _rotate_left(codes: np.ndarray, bits: np.uint64) -> np.ndarray:
+    return (codes << bits) | (codes >> (np.uint64(64) - bits))
+
+
+def _are_near_copies(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """Row by row of two arrays of marks: whether one image could be the other, resized or saved again."""
+    has_similar_sketch = (ours[:, SKETCH] != 0) & (
+        np.bitwise_count(ours[:, SKETCH] ^ theirs[:, SKETCH]) <= FLIPPED_BITS
+    )
+    found = has_similar_sketch & _may_differ(ours, theirs)
+    our_tones, their_tones = (each[found, TONES:].astype("<u8").view("<i2") for each in (ours, theirs))
+    found[found] = (np.abs(our_tones - their_tones) <= TONE_CHANGE).all(1)
     return found
 
 
-class _Pair(NamedTuple):
-    """Two files whose names have the same core."""
+def find_seen(marks: np.ndarray, seen: np.ndarray, exactly: bool = False) -> np.ndarray:
+    """Which images are among the `seen`, by their marks: with the same pixels, or unless `exactly` saved again."""
+    found = np.isin(marks[:, PIXEL_HASH], seen[:, PIXEL_HASH]) & (marks[:, PIXEL_HASH] != 0)
+    seen = seen[seen[:, SKETCH] != 0]
+    if exactly or not len(seen):
+        return found
 
-    rows: tuple[int, int]
-    values: tuple[str, str]  # of the column in question
-    differences: int  # how many columns differ
-    neighbours: list[int]  # other files that lie and are named as the second is
-
-
-def _pairs(table: Table, names: pd.Series) -> tuple[dict[str, list[_Pair]], int]:
-    """By each column of the paths, a sample's nearest namesakes that differ in it; and the size of the sample."""
-    frame = table.frame[["split", *table.folders]]
-    suspects = names.str.contains("|".join(MASK_WORDS), case=False).to_numpy(bool, copy=True)
-    for name in table.folders:
-        suspects |= frame[name].isin([each for each in frame[name].cat.categories if MASK_WORDS & words_of(each)])
-    sample = np.union1d(frame.index[spread(len(frame), 32)], frame.index[suspects][spread(suspects.sum(), 8)])
-    cores = {max(re.findall(r"\d+", core) or [core], key=len) for core in c.name_columns(names[sample]).core}
-    is_near = names.str.contains(rf"(?:^|\D)(?:{'|'.join(map(re.escape, cores))})\D").to_numpy(bool)
-    frame = frame[is_near].join(c.name_columns(names[is_near]))
-    columns = [name for name in frame if name not in ("split", "core")]
-    codes = np.stack([frame[name].cat.codes for name in ("split", "core", *columns)], 1)
-
-    pairs = defaultdict(list)
-    for row in np.flatnonzero(frame.index.isin(sample)):
-        namesakes = np.flatnonzero((codes[:, :2] == codes[row, :2]).all(1))
-        differing = codes[namesakes, 2:] != codes[row, 2:]
-        for place in np.flatnonzero(differing.any(0)):
-            counts = np.where(differing[:, place], differing.sum(1), np.inf)
-            other = namesakes[counts.argmin()]
-            alike = frame.index[(codes[:, 2:] == codes[other, 2:]).all(1) & (codes[:, 1] != codes[other, 1])]
-            rows, values = frame.index[[row, other]], frame[columns[place]].iloc[[row, other]]
-            pairs[columns[place]].append(_Pair(tuple(rows), tuple(values), counts.min(), alike[:3].tolist()))
-    return pairs, len(sample)
-
-
-class _Sight(NamedTuple):
-    thumbnail: np.ndarray
-    is_mask: bool  # it has a few values, in flat regions
-    is_photo: bool
-
-    def likeness(self, other: "_Sight") -> float:
-        """Their correlation where neither is black, as a background that was cut out is."""
-        from scipy.ndimage import minimum_filter  # slow to import
-
-        one, two = (sight.thumbnail @ (0.299, 0.587, 0.114) for sight in (self, other))
-        shown = minimum_filter(np.minimum(one, two), 3) > 20
-        shown |= shown.mean() < 0.2
-        one, two = (grey[shown] - grey[shown].mean() for grey in (one, two))
-        return float(one @ two / (1e-6 + np.linalg.norm(one) * np.linalg.norm(two)))
-
-
-def _sight(item: Item) -> _Sight:
-    image = open_small(item, 128, white=0).image
-    pixels = np.asarray(image.resize((min(128, image.width), min(128, image.height)), Image.Resampling.NEAREST))
-    commonest = np.sort(np.bincount(pixels.ravel()))[-8:].sum() / pixels.size
-    is_flat = (pixels[:, 1:] == pixels[:, :-1]).sum() > 0.75 * pixels[:, 1:].size
-    thumbnail = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR), np.float32)
-    return _Sight(thumbnail, commonest > 0.9 and is_flat, commonest < 0.6)
-
-
-def _by_words(pair: _Pair, column: str, is_only_level: bool) -> str | None:
-    """The value that the pair's names give to its mask. Yet mask and no_mask are classes."""
-    for image, mask in (pair.values, pair.values[::-1]):
-        is_named = MASK_WORDS & words_of(mask) and not MASK_WORDS & words_of(image)
-        if is_named and (not is_only_level or image in mask):
-            return mask
-        if column.startswith("folder") and image.lower() in c.IMAGE_WORDS and mask.lower() not in c.IMAGE_WORDS:
-            return mask
-    return None
-
-
-def _by_pixels(table: Table, pairs: list[_Pair]) -> tuple[set[str], bool]:
-    """The values of the masks or the further versions, if most pairs show one thing; and whether they are copies."""
-    masks, versions, copies = [], [], 0
-    for pair in (pairs := [pairs[place] for place in spread(len(pairs), 12)]):
-        try:
-            one, other, *neighbours = (_sight(table.items[row]) for row in (*pair.rows, *pair.neighbours))
-        except UserError:
-            continue
-        copies += np.abs(one.thumbnail - other.thumbnail).mean() < 4
-        if (one.is_mask and other.is_photo) or (one.is_photo and other.is_mask):
-            masks.append(pair.values[int(other.is_mask)])
-        elif one.likeness(other) > max(map(one.likeness, neighbours), default=0.8) + 0.1:
-            versions.append(max(pair.values, key=lambda value: (value.lower() not in ORIGINALS, value)))
-    is_found = len(masks) >= max(2, len(pairs) / 2) or len(masks + versions) >= max(4, 0.6 * len(pairs))
-    return set(masks or versions) if is_found else set(), copies > len(pairs) / 2
-
-
-def check_pairs(table: Table, settled: set[str]) -> None:
-    """Stop at files that pair up as images and masks do, unless a flag has `settled` the column that tells them apart.
-
-    Names alone are no evidence among folders, as classes often number their files from 1.
-    """
-    if table.names is None:
-        return
-    found, sampled = _pairs(table, table.names.loc[table.frame.index])
-    label_rows = table.frame.get(ROW)
-    for column, pairs in sorted(found.items(), key=lambda each: np.mean([pair.differences for pair in each[1]])):
-        if column in settled:
-            continue
-        dropped = {_by_words(pair, column, table.folders == [column]) for pair in pairs} - {None}
-        others = []
-        if not dropped and len(pairs) > 1:
-            of_pixels, are_copies = _by_pixels(table, pairs)
-            row_counts = set() if label_rows is None else {label_rows[list(pair.rows)].nunique() for pair in pairs}
-            if row_counts == {2} or (are_copies and column not in table.folders and 1 not in row_counts):
-                continue  # a label file names each of them, or they will be kept together as copies
-            dropped |= of_pixels
-            are_most = 2 * sum(pair.differences == 1 for pair in pairs) > sampled
-            if not dropped and are_most and column in ("suffix", "extension"):
-                dropped = {max(pair.values) for pair in pairs}
-                others = [paste("--label-column", column)]
-        if dropped:
-            kept = set(table.frame[column].unique()) - dropped if column in table.folders else set()
-            conditions = [f"{column}={min(kept)}"] if len(kept) == 1 else sorted(f"{column}!={x}" for x in dropped)
-            one, other = (table.items[row] for row in next(pair for pair in pairs if dropped & {*pair.values}).rows)
-            problem = f"the files pair up as images and their masks or versions do, such as {one} and {other}"
-            problem += f". (If all of them are examples, --where with '{column}=*' keeps them)"
-            raise table.undecided(problem, paste("--where", *conditions), *others)
+    # Sorting puts sketches with the same leading bits side by side, and each rotation lets other bits lead.
+    for bits in np.arange(1, 64, 3, dtype=np.uint64):
+        keys = _rotate_left(seen[:, SKETCH], bits)
+        order = keys.argsort()
+        places = np.searchsorted(keys[order], _rotate_left(marks[:, SKETCH], bits))
+        for offset in range(-NEIGHBOURS, NEIGHBOURS):
+            found |= _are_near_copies(marks, seen[order[(places + offset) % len(seen)]])
+    return found

@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-from trainkit.data.images import BadImage, Framing, Items, read_square
+from trainkit.data.images import DECODING, BadImage, Framing, Items, read_square
 from trainkit.errors import UserError, rank
 from trainkit.launch.environment import local_processes, usable_cores
 from trainkit.store.cache import load_cached, try_to_cache
-from trainkit.store.files import FORMAT_VERSION, cache_dir, digest, replacing
+from trainkit.store.files import cache_dir, digest, replacing
 
 Arrays = tuple[np.ndarray, ...]  # each with a row for each image
 Unread = dict[int, tuple[str, str]]  # by its row, the name and the fault of each image that cannot be read
@@ -39,21 +39,28 @@ def chunks_of(count: int) -> list[range]:
 class _Kept(Dataset):
     work: Callable[[range], Arrays]
     folder: Path
+    keeps: Callable[[Arrays], bool]
 
     def __getitem__(self, rows: range) -> Arrays:
         path = self.folder / f"{rows.start}-{rows.stop}.npz"
         with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(path) as stored:  # which has checksums
             return tuple(stored.values())
         arrays = self.work(rows)
-        with suppress(UserError), replacing(path) as draft:
-            np.savez(draft, *arrays)
+        if self.keeps(arrays):
+            with suppress(UserError), replacing(path) as draft:  # a full cache only slows the next launch
+                np.savez(draft, *arrays)
         return arrays
 
 
 def in_chunks(
-    work: Callable[[range], Arrays], chunks: Sequence[range], folder: Path, title: str, sharers: int = 1
+    work: Callable[[range], Arrays],
+    chunks: Sequence[range],
+    folder: Path,
+    title: str,
+    sharers: int = 1,
+    keeps: Callable[[Arrays], bool] = bool,
 ) -> list[np.ndarray]:
-    """`work` on each chunk, joined. The chunks stay in `folder`. As many `sharers` use this machine's cores."""
+    """`work` on each chunk, joined. Those that it `keeps` stay in `folder`. `sharers` use this machine's cores."""
     hidden = rank() != 0 or None
     bar = tqdm(total=sum(map(len, chunks)), desc=title, unit="image", leave=False, disable=hidden)
     began = time.perf_counter()
@@ -62,7 +69,9 @@ def in_chunks(
     if folder.exists() or (time.perf_counter() - began) * len(chunks) > QUICK_SECONDS:
         workers = min(len(chunks), usable_cores(sharers), MOST_WORKERS)
         settings: dict[str, Any] = dict(batch_size=None, collate_fn=tuple, generator=torch.Generator())
-        rest = DataLoader(_Kept(work, folder), sampler=chunks[1:], num_workers=workers * (workers > 1), **settings)
+        rest = DataLoader(
+            _Kept(work, folder, keeps), sampler=chunks[1:], num_workers=workers * (workers > 1), **settings
+        )
 
     wholes = [np.empty((bar.total, *each.shape[1:]), each.dtype) for each in first]
     done = 0
@@ -79,7 +88,7 @@ def decoded_path(revision: str, number: int, items: Items, framing: Framing) -> 
     """Of a split's cached pixels. None if it needs no decoding."""
     if isinstance(items, np.ndarray) and items.shape[1:] == (framing.side, framing.side, 3):
         return None
-    name = digest(FORMAT_VERSION, revision, len(items), framing.key, framing.draft_side)
+    name = digest(DECODING, revision, len(items), framing.key, framing.draft_side)
     return cache_dir() / "decoded" / f"{name}-{number}.npy"
 
 

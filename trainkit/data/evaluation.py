@@ -11,9 +11,9 @@ from accelerate import Accelerator
 
 from trainkit.data.columns import READING_FLAGS
 from trainkit.data.index import DataRequest
-from trainkit.data.loading import request_for
 from trainkit.data.requests import with_model
 from trainkit.data.sets import ImageData, ImageSet
+from trainkit.data.sources import request_for
 from trainkit.errors import UserError, say
 from trainkit.launch.job import on_main
 from trainkit.launch.options import DataOptions, TrainOptions, Values, was_typed, with_preset, with_values

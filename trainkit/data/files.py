@@ -3,7 +3,7 @@
 import hashlib
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -14,13 +14,12 @@ import pyarrow.compute as pc
 
 from trainkit.data.images import EXTENSIONS, HEIC
 from trainkit.errors import UserError
-from trainkit.store.cache import load_cached, try_to_cache
-from trainkit.store.files import cache_dir, digest
-from trainkit.store.fingerprints import SAMPLE, spread
+from trainkit.store.files import digest, size_and_time
 
 MAX_DEPTH = 16  # also ends a loop of symbolic links
 SYSTEM_NAMES = {"__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini", "$RECYCLE.BIN", "lost+found"}
-MANY_FILES = 100_000  # above this, asking for each file's size at every launch takes too long
+HIDDEN = (".", "~$")  # the second begins the lock file of an open spreadsheet
+NAMES_AT_ONCE = 100_000
 ENDINGS = tuple(EXTENSIONS | HEIC)
 Parts = tuple[str, ...]  # a path below the listed folder
 
@@ -52,7 +51,7 @@ class Files(Sequence[str]):
         return str(self.root / os.fsdecode(self.packed[self.starts[index] : self.starts[index + 1] - 1]))
 
     def relative(self) -> Iterator[str]:
-        bounds = [*self.starts[:-1:MANY_FILES], len(self.packed)]
+        bounds = [*self.starts[:-1:NAMES_AT_ONCE], len(self.packed)]
         for start, end in pairwise(bounds):
             yield from os.fsdecode(self.packed[start : end - 1]).split("\0")
 
@@ -69,21 +68,30 @@ class Listing(NamedTuple):
     folder_of: np.ndarray  # each image's place among them
     others: list[Path]  # the files that are no images
     bare: list[Parts]  # the folders that hold no images themselves
+    hidden: int  # hidden files and folders, and the litter of operating systems
 
 
-def _stretches(root: Path, parts: Parts = (), depth: int = 0) -> Iterator[tuple[Parts, list[str]]]:
-    """Every file that is not hidden, in sorted order, a folder's run of them at a time. A folder's first is empty."""
+class _Stretch(NamedTuple):
+    """Files that follow one another in a folder. A folder's first stretch is empty, and counts what is hidden."""
+
+    folder: Parts
+    names: list[str]
+    hidden: int = 0
+
+
+def _stretches(root: Path, parts: Parts = (), depth: int = 0) -> Iterator[_Stretch]:
+    """Every file that is not hidden, in sorted order."""
     folder = root.joinpath(*parts)
     if depth + len(parts) > MAX_DEPTH:
         raise UserError(f"{folder} is nested more than {MAX_DEPTH} folders deep: is there a loop of links?")
     with os.scandir(folder) as entries:
         is_folder = {entry.name: entry.is_dir() for entry in entries}
-    visible = [name for name in is_folder if name[0] != "." and name not in SYSTEM_NAMES]
+    visible = [name for name in is_folder if not name.startswith(HIDDEN) and name not in SYSTEM_NAMES]
     visible.sort(key=lambda name: unicodedata.normalize("NFC", name))
-    yield parts, []
+    yield _Stretch(parts, [], hidden=len(is_folder) - len(visible))
     for are_folders, names in groupby(visible, is_folder.get):
         if not are_folders:
-            yield parts, list(names)
+            yield _Stretch(parts, list(names))
             continue
         for name in names:
             yield from _stretches(root, (*parts, name), depth)
@@ -91,15 +99,27 @@ def _stretches(root: Path, parts: Parts = (), depth: int = 0) -> Iterator[tuple[
 
 def walk(folder: Path, depth: int = 0) -> Iterator[Path]:
     """`depth` is that of `folder` itself, and counts towards MAX_DEPTH."""
-    for parts, names in _stretches(folder, depth=depth):
+    for parts, names, _ in _stretches(folder, depth=depth):
         yield from (folder.joinpath(*parts, name) for name in names)
 
 
 def list_folder(root: Path) -> Listing:
+    return _listing(root, _stretches(root), ENDINGS)
+
+
+def listing_of(root: Path, paths: Sequence[Path]) -> Listing:
+    """Any files or folders below `root`, such as meshes, in the place of images."""
+    stretches = (_Stretch(path.parent.relative_to(root).parts, [path.name]) for path in paths)
+    return _listing(root, stretches, endings=("",))
+
+
+def _listing(root: Path, stretches: Iterable[_Stretch], endings: tuple[str, ...]) -> Listing:
     paths, names, places, counts, others, visited = [], [], [], [], [], []
     folders: dict[Parts, int] = {}
-    for parts, found in _stretches(root):
-        images = [name for name in found if name.lower().endswith(ENDINGS)]
+    all_hidden = 0
+    for parts, found, hidden in stretches:
+        all_hidden += hidden
+        images = [name for name in found if name.lower().endswith(endings)]
         if not found:
             visited.append(parts)
         if len(images) < len(found):
@@ -117,16 +137,8 @@ def list_folder(root: Path) -> Listing:
         folder_of=np.repeat(np.array(places, np.int32), counts),
         others=others,
         bare=[parts for parts in visited if parts not in folders],
+        hidden=all_hidden,
     )
-
-
-def size_and_time(path: str | Path) -> tuple[int, int]:
-    """Zeros for a file that is gone, which is then a bad image like any other."""
-    try:
-        stat = os.stat(path)
-    except OSError:
-        return 0, 0
-    return stat.st_size, stat.st_mtime_ns
 
 
 def revision_of(files: Sequence[Path]) -> str:
@@ -135,23 +147,12 @@ def revision_of(files: Sequence[Path]) -> str:
 
 
 def measure(files: Files) -> tuple[np.ndarray, str]:
-    """The files' sizes, and a revision that changes whenever one is touched or moved.
-
-    Those of a large dataset are cached, until a name, a folder's time, or a sampled file's size or time changes.
-    """
+    """The files' sizes, and a revision that changes whenever one is touched or moved."""
     place = digest(files.root.resolve(), hashlib.sha256(files.packed).hexdigest())
-    if len(files) <= MANY_FILES:
-        return _measure(files, place)
-    folders = sorted({path.rpartition("/")[0] for path in files.relative()})
-    watched = [*(files[index] for index in spread(len(files), SAMPLE)), *(f"{files.root}/{each}" for each in folders)]
-    path = cache_dir() / "sizes" / f"{digest(place, list(map(size_and_time, watched)))}.npy"
-    if (cached := load_cached(path, (len(files),))) and cached.notes:
-        return np.array(cached.array), cached.notes["revision"]
-    sizes, revision = _measure(files, place)
-    try_to_cache(path, sizes, {"revision": revision})
-    return sizes, revision
-
-
-def _measure(files: Files, place: str) -> tuple[np.ndarray, str]:
-    facts = np.fromiter((size_and_time(f"{files.root}/{path}") for path in files.relative()), (np.int64, 2), len(files))
+    facts = sizes_and_times(f"{files.root}/{path}" for path in files.relative())
     return facts[:, 0].copy(), digest(place, hashlib.sha256(facts.data).hexdigest())
+
+
+def sizes_and_times(paths: Iterable[str]) -> np.ndarray:
+    """(files, 2)."""
+    return np.fromiter(map(size_and_time, paths), (np.int64, 2))

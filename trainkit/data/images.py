@@ -19,6 +19,7 @@ EXTENSIONS = frozenset(
 )
 HEIC = frozenset({".heic", ".heif"})
 GET_HEIF = "HEIC photos need the extra `heic`, or `pip install pillow-heif`"
+DECODING = 2  # joins the keys of cached pixels and features. Raise it when a file decodes to other pixels
 FULL_RANGE = 2**16 - 1
 LEAST_DRAFT = 64  # pixels a side, below which no JPEG is reduced while it is decoded
 DARK = 2**14  # 16-bit images whose values stay below this use a quarter of their range at most
@@ -83,6 +84,14 @@ def _opened(item: str | Path | Encoded) -> Iterator[BinaryIO]:
         raise BadImage(f"cannot read the image {name} ({reason}): replace or remove it", name, reason) from error
 
 
+def in_memory(item: Item) -> Item:
+    """A file as its bytes, so that several uses of it read it once."""
+    if isinstance(item, np.ndarray | Encoded):
+        return item
+    with _opened(item) as file:
+        return Encoded(str(item), file.read())
+
+
 def _deep_pixels(file: BinaryIO, bands: str | None) -> tuple[np.ndarray, int] | None:
     """(height, width, channels) and the orientation of an image that Pillow would clip, cut to 8 bits or refuse."""
     head = file.read(26)
@@ -94,9 +103,9 @@ def _deep_pixels(file: BinaryIO, bands: str | None) -> tuple[np.ndarray, int] | 
         return (_chosen(pixels, bands) if pixels.shape[2] > 2 else pixels), 1
     if head.startswith((b"II*", b"II+", b"MM\0")):
         return _tiff_pixels(file, bands)
-    return (
-        (np.atleast_3d(np.asarray(image)), 1) if head[:1] == b"P" and (image := Image.open(file)).mode == "I" else None
-    )
+    if head.startswith(b"P") and (image := Image.open(file)).mode == "I":  # a PGM of 16 bits
+        return np.atleast_3d(np.asarray(image)), 1
+    return None
 
 
 def _tiff_pixels(file: BinaryIO, bands: str | None) -> tuple[np.ndarray, int] | None:
@@ -137,7 +146,9 @@ def open_image(item: Item, white: int | None = None, upright: bool = True, bands
         deep = _deep_pixels(file, bands)
         image = _to_8_bits(deep[0], white) if deep else Image.open(file)
         image.load()
-        return _to_rgb(_upright(image, deep and deep[1]) if upright else image)
+        if upright:
+            image = _upright(image, deep and deep[1])
+        return _to_rgb(image)
 
 
 class Small(NamedTuple):
@@ -169,15 +180,18 @@ def open_small(item: Item, side: int, white: int | None = None, bands: str | Non
             content = file.read()
         image.draft(None, (side, side))
         factor = round(size[0] / image.width)
-        serves = 0 if deep else math.inf if factor == 1 else min(size) // factor
+        serves = min(size) // factor if factor > 1 else math.inf
+        if deep:  # it was scaled by another white
+            serves = 0
         is_lossy = image.format not in (None, "PNG", "BMP", "PPM", "TIFF")
         return Small(_to_rgb(_upright(image, deep and deep[1])), size, is_lossy, serves, content)
 
 
 def _upright(image: Image.Image, orientation: int | None) -> Image.Image:
     """Not `exif_transpose`, which writes all the tags back and so fails on any odd one."""
+    image.load()  # Pillow turns a TIFF here, and drops its tag
     turn = None
-    with suppress(Exception):
+    with suppress(Exception):  # viewers too show an image with damaged EXIF as it is stored
         turn = TURNS.get(orientation or image.getexif().get(ExifTags.Base.Orientation, 1))
     return image if turn is None else image.transpose(turn)
 

@@ -1,7 +1,6 @@
 """The Index of what a run trains on and holds out. A new run decides it once, and all later work reads it."""
 
 import hashlib
-import io
 import json
 import os
 import zlib
@@ -19,21 +18,23 @@ from safetensors import SafetensorError, safe_open
 
 from trainkit.data.arrow import ArrowImages, images_in, open_shards
 from trainkit.data.columns import Reading
-from trainkit.data.files import Files, measure
+from trainkit.data.files import Files, measure, sizes_and_times
 from trainkit.data.images import Encoded, Item, Items
+from trainkit.data.labels import has_several
 from trainkit.data.named import read_published
-from trainkit.data.roles import has_several
 from trainkit.errors import UserError, say_once
 from trainkit.launch.options import DataOptions
 from trainkit.run.bad_images import ALWAYS_ALLOWED
 from trainkit.run.datasets import HELD_OUT, hold_out
-from trainkit.store.files import digest, with_tuples
+from trainkit.store.cache import load_cached, try_to_cache
+from trainkit.store.files import cache_dir, digest, with_tuples
 from trainkit.store.fingerprints import (
     PIECE,
     SAMPLE,
-    checked_positions,
+    checksums_of_bytes,
+    checksums_of_file,
     dataset_fingerprint,
-    file_checksum,
+    in_sample,
     piece_size,
     spread,
 )
@@ -51,17 +52,18 @@ class Index:
     names: np.ndarray  # as in Files.packed, of the splits that are files
     sizes: np.ndarray  # 0 where it is not known
     labels: np.ndarray
-    checksums: np.ndarray  # 0 where it was not taken
+    checksums: np.ndarray  # of pieces of some files, and 0 for the others; see store/fingerprints.py
     trained: np.ndarray  # false for what is evaluated on
     piece: int = PIECE
     groups: np.ndarray | None = None  # a number that copies and the rows of one group share
     sources: tuple[dict[str, Any], ...] = ()  # of each split: its Table's, with the `flag` that says where it lies
     rows: np.ndarray | None = None  # of its source, for the splits that are not files
-    revision: str = ""  # changes whenever a file is touched, which a sample of checksums can miss
+    revision: str = ""  # changes whenever a file is touched
     marks: np.ndarray | None = None  # (images, 4), by which an image is known when it is saved again; see copies.py
     inherited: np.ndarray | None = None  # the marks of all that the model's parents were trained on
     seen_before: np.ndarray | None = None  # true for the images that are among those
     unrecorded_classes: tuple[str, ...] = ()  # of the parents that came without a record of their images
+    whole_checksums: np.ndarray | None = None  # of every byte of every file; None in a run from before 0.4.0
 
     @property
     def leaked(self) -> np.ndarray:
@@ -80,7 +82,7 @@ class Index:
     def fingerprint(self) -> str:
         """Of the images' contents, order, labels and splits, and not of their names, place or times."""
         arrays = self.sizes, self.labels, self.checksums, self.trained
-        return dataset_fingerprint(self.classes, self.unseen_classes, *arrays)
+        return dataset_fingerprint(self.classes, self.unseen_classes, *arrays, self.whole_checksums)
 
     @property
     def images_fingerprint(self) -> str:
@@ -89,9 +91,9 @@ class Index:
 
     @property
     def scored_fingerprint(self) -> str:
-        """Of which images count in a score."""
+        """Of which images count in a score. It tells splits of one dataset apart, so the sample is enough."""
         is_scored = ~(self.trained | self.leaked)
-        return digest(self.images_fingerprint, hashlib.sha256(is_scored.data).hexdigest())
+        return digest(self.images_fingerprint[:16], hashlib.sha256(is_scored.data).hexdigest())
 
 
 def with_their_groups(chosen: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
@@ -124,23 +126,46 @@ class DataRequest:
         return inside if path and os.path.exists(inside) else path or self.data
 
 
-def item_checksum(item: Item, piece: int = PIECE) -> int:
-    """Of an image file's size and three pieces. 0 for a file that is gone, and negative for decoded pixels."""
+def checksums_of_item(item: Item, piece: int) -> tuple[int, int]:
+    """Of three pieces of an image's file, and of all of it. 0 for a file that is gone, and negative for pixels."""
     if isinstance(item, np.ndarray):
-        return -1 - zlib.crc32(item.tobytes())
+        checksum = -1 - zlib.crc32(item.tobytes())
+        return checksum, checksum
+    if isinstance(item, Encoded):
+        return checksums_of_bytes(item.content, piece)
     try:
-        with io.BytesIO(item.content) if isinstance(item, Encoded) else open(item, "rb") as file:
-            return file_checksum(file, piece)
-    except OSError:
-        return 0
+        return checksums_of_file(item, piece)
+    except OSError:  # decoding counts it as a bad image
+        return 0, 0
 
 
-def checksums_of(splits: Sequence[Items], piece: int) -> np.ndarray:
+def sampled_checksums(splits: Sequence[Items], piece: int) -> np.ndarray:
+    """`Index.checksums`, without reading the other files."""
     found = [np.zeros(len(items), np.int64) for items in splits]
     for checksums, items in zip(found, splits, strict=True):
-        for index in checked_positions(len(items)):
-            checksums[index] = item_checksum(items[index], piece)
+        for row in np.flatnonzero(in_sample(len(items))).tolist():
+            checksums[row] = checksums_of_item(items[row], piece)[0]
     return np.concatenate(found)
+
+
+def with_checksums(index: Index, checksums: np.ndarray) -> Index:
+    """`checksums` is (images, 2), as `checksums_of_item` gives them."""
+    is_sampled = in_sample(index.first_split, len(index.labels) - index.first_split)
+    return replace(index, checksums=checksums[:, 0] * is_sampled, whole_checksums=checksums[:, 1].copy())
+
+
+def read_like(kept: Index, today: Index, splits: Sequence[Items]) -> Index:
+    """`today`, with the checksums that `kept` can be compared with. They are cached until a file is touched."""
+    today = replace(today, piece=kept.piece)
+    if kept.whole_checksums is None:
+        return replace(today, checksums=sampled_checksums(splits, kept.piece), whole_checksums=None)
+    path = cache_dir() / "checksums" / f"{digest(today.revision, kept.piece)}.npy"
+    if cached := load_cached(path, (len(today.labels), 2)):
+        return with_checksums(today, np.array(cached.array))
+    checksums = np.array([checksums_of_item(items[row], kept.piece) for items in splits for row in range(len(items))])
+    if checksums.all():
+        try_to_cache(path, checksums, {})
+    return with_checksums(today, checksums)
 
 
 def select(items: Any, rows: np.ndarray) -> Items:
@@ -151,15 +176,24 @@ def select(items: Any, rows: np.ndarray) -> Items:
 
 def measured(splits: Sequence[Items], sources: Sequence[dict[str, Any]]) -> tuple[np.ndarray, str]:
     """The images' sizes, and their revision."""
-    found = []
-    for items, source in zip(splits, sources, strict=True):
-        if isinstance(items, ArrowImages):
-            found.append((items.sizes(), digest(items.revision, source, hashlib.sha256(items.rows.data).hexdigest())))
-        else:
-            found.append(
-                measure(items) if isinstance(items, Files) else (np.zeros(len(items), np.int64), digest(source))
-            )
+    found = [_measure_split(items, source) for items, source in zip(splits, sources, strict=True)]
     return np.concatenate([sizes for sizes, _ in found]), digest([revision for _, revision in found])
+
+
+def _measure_split(items: Items, source: dict[str, Any]) -> tuple[np.ndarray, str]:
+    if isinstance(items, Files):
+        return measure(items)
+    if isinstance(items, ArrowImages):
+        sizes = items.sizes()
+        revision = digest(items.revision, source, hashlib.sha256(items.rows.data).hexdigest())
+        if len(paths := np.flatnonzero(sizes == 0)):  # the table holds paths, whose files change without it
+            facts = sizes_and_times(str(items[row]) for row in paths.tolist())
+            revision = digest(revision, hashlib.sha256(facts.data).hexdigest())
+        return sizes, revision
+    revision = digest(source, len(items))
+    if isinstance(items, np.ndarray):
+        revision = digest(revision, zlib.crc32(np.ascontiguousarray(items).data))
+    return np.zeros(len(items), np.int64), revision
 
 
 def new_index(
@@ -169,11 +203,9 @@ def new_index(
     labels: np.ndarray,
     classes: Sequence[str],
     unseen: Sequence[str] = (),
-    piece: int | None = None,
 ) -> Index:
-    """Before any images are held out."""
+    """Before any file is read, or any image is held out."""
     sizes, revision = measured(splits, sources)
-    piece = piece or piece_size(len(labels))
     return Index(
         identity="",
         classes=tuple(classes),
@@ -182,9 +214,9 @@ def new_index(
         names=np.frombuffer(b"".join(items.packed for items in splits if isinstance(items, Files)), np.uint8),
         sizes=sizes,
         labels=labels.astype(np.int64, copy=False),
-        checksums=checksums_of(splits, piece),
+        checksums=np.zeros(len(labels), np.int64),
         trained=np.arange(len(labels)) < len(splits[0]),
-        piece=piece,
+        piece=piece_size(len(labels)),
         sources=tuple(sources),
         rows=None if all(isinstance(items, Files) for items in splits) else rows,
         revision=revision,
@@ -236,9 +268,8 @@ def open_items(index: Index, request: DataRequest) -> list[Items]:
             names = names[files.starts[len(span)] :]
             continue
         if (key := digest(source)) not in opened and source["kind"] == "named":
-            table = read_published(
-                os.path.join(place, source["file"]) if "file" in source else place, request.dataset_dir
-            )
+            archive = os.path.join(place, source["file"]) if "file" in source else place
+            table = read_published(archive, request.dataset_dir)
             opened[key] = table.items if table and table.source["name"] == source["name"] else []
         elif key not in opened:
             opened[key] = images_in(*open_shards(source, place, request.dataset_dir), source, place)
@@ -255,7 +286,7 @@ class Match:
     index: Index  # with today's sizes and checksums
     splits: list[Items]
     changed: list[int]  # positions whose size or bytes differ
-    changed_share: float  # estimated from the checksums' sample
+    changed_share: float  # for a run from before 0.4.0, estimated from a sample
 
     def is_mostly_same(self, share: float) -> bool:
         few = len(self.changed) <= ALWAYS_ALLOWED and self.changed_share < 0.5
@@ -274,24 +305,36 @@ def find_again(kept: Index, request: DataRequest) -> Match | None:
     sizes, revision = measured(splits, kept.sources)
     if revision == kept.revision:
         return Match(kept, splits, [], 0.0)
-    sizes = np.where(sizes != 0, sizes, kept.sizes)
-    checksums = checksums_of(splits, kept.piece)
-    compared = (checksums != 0) & (kept.checksums != 0)
-    other_bytes = compared & (checksums != kept.checksums)
-    other_size = (kept.sizes != 0) & (sizes != kept.sizes)
+    today = read_like(kept, replace(kept, revision=revision), splits)
+
+    # A file that has gone keeps what the run knew of it, and counts as a bad image.
+    index = replace(today, sizes=np.where(sizes != 0, sizes, kept.sizes))
+    for name in ("checksums", "whole_checksums"):
+        if (checksums := getattr(today, name)) is not None:
+            index = replace(index, **{name: np.where(checksums != 0, checksums, getattr(kept, name))})
+
+    compared = (_best_checksums(today) != 0) & (_best_checksums(kept) != 0)
+    other_bytes = compared & (_best_checksums(today) != _best_checksums(kept))
+    other_size = (kept.sizes != 0) & (index.sizes != kept.sizes)
     share = max(other_bytes.sum() / max(1, compared.sum()), other_size.mean())
-    index = replace(kept, sizes=sizes, checksums=np.where(checksums != 0, checksums, kept.checksums), revision=revision)
     return Match(index, splits, np.flatnonzero(other_bytes | other_size).tolist(), float(share))
 
 
-def has_same_images(kept: Index, today: Index) -> bool:
-    """In the same order and splits, under whatever names."""
-    is_as_long = (kept.first_split, len(kept.labels), kept.piece) == (today.first_split, len(today.labels), today.piece)
-    return (
-        is_as_long
-        and (kept.checksums == today.checksums).all()
-        and ((kept.sizes == today.sizes) | (kept.sizes == 0)).all()
-    )
+def _best_checksums(index: Index) -> np.ndarray:
+    return index.checksums if index.whole_checksums is None else index.whole_checksums
+
+
+def has_same_images(kept: Index, today: Index, splits: Sequence[Items]) -> bool:
+    """In the same order and splits, under whatever names. `splits` are today's."""
+    if (kept.first_split, len(kept.labels)) != (today.first_split, len(today.labels)):
+        return False
+    if not ((kept.sizes == today.sizes) | (kept.sizes == 0)).all():
+        return False
+    if today.whole_checksums is None or today.piece != kept.piece:
+        today = read_like(kept, today, splits)
+    if kept.whole_checksums is None:
+        return np.array_equal(kept.checksums, today.checksums)
+    return np.array_equal(kept.whole_checksums, _best_checksums(today))
 
 
 def _seal(arrays: dict[str, np.ndarray], facts: str) -> str:
@@ -328,5 +371,5 @@ def trained_on(kept: Index, items: Items, positions: Iterable[int]) -> np.ndarra
     checksums = set(kept.checksums[kept.trained].tolist()) - {0}
     found = np.zeros(len(items), bool)
     for index in positions:
-        found[index] = item_checksum(items[index], kept.piece) in checksums
+        found[index] = checksums_of_item(items[index], kept.piece)[0] in checksums
     return found

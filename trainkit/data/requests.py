@@ -7,8 +7,9 @@ from typing import Any
 from accelerate import Accelerator
 
 from trainkit.data.index import DataRequest, read_index
-from trainkit.data.loading import load_data, request_for
+from trainkit.data.loading import load_data
 from trainkit.data.sets import ImageData
+from trainkit.data.sources import request_for
 from trainkit.errors import rank
 from trainkit.launch.options import DataOptions, TrainOptions, was_typed
 from trainkit.old_runs.datasets import stored_index, with_marks
@@ -50,7 +51,7 @@ def with_model(request: DataRequest, model: str | Path) -> DataRequest:
     """`request` with a saved model's record, and with its run's index if there is one. For the main process."""
     record = read_record(model)
     request = replace(request, model=str(model), record=record)
-    folder = record.manifest
+    folder = record.index_folder
     if folder and not (folder / "run.json").exists():  # a model away from its run, which 0.3.0 gave an index
         return replace(request, index=read_index(folder))
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainkit.data.copies import among
+from trainkit.data.copies import find_seen
 from trainkit.data.images import Items
 from trainkit.data.index import DataRequest, Index, has_same_images, trained_on
 from trainkit.errors import UserError
+from trainkit.store.fingerprints import is_same_data
 from trainkit.store.record import TrainingRecord
 
 UNLABELLED = ""  # stands for the classes of a dataset that has none
@@ -40,12 +41,12 @@ def seen_by_model(request: DataRequest, index: Index, splits: list[Items], *, ex
         return Seen()
     model_classes = record.classes or (UNLABELLED,)
 
-    if kept and has_same_images(kept, index):
+    if kept and has_same_images(kept, index, splits):
         return Seen(kept.trained | kept.leaked, kept.seen, kept.unrecorded_classes)
     if kept and kept.seen is not None and index.marks is not None:
         if _shares_a_class(index, kept.unrecorded_classes):
             _ask_to_vouch(request, "started from a model that had no record of its training images")
-        return Seen(among(index.marks, kept.seen, exactly), kept.seen, kept.unrecorded_classes)
+        return Seen(find_seen(index.marks, kept.seen, exactly), kept.seen, kept.unrecorded_classes)
     if not kept and _is_its_own_data(record, index):
         return _seen_of_its_own_data(request, index)
 
@@ -60,7 +61,8 @@ def seen_by_model(request: DataRequest, index: Index, splits: list[Items], *, ex
 
 
 def _is_its_own_data(record: TrainingRecord, index: Index) -> bool:
-    return record.data_fingerprint == index.fingerprint or record.images_fingerprint == index.images_fingerprint
+    has_same_split = is_same_data(record.data_fingerprint, index.fingerprint)
+    return has_same_split or is_same_data(record.images_fingerprint, index.images_fingerprint)
 
 
 def _seen_of_its_own_data(request: DataRequest, index: Index) -> Seen:

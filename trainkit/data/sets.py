@@ -9,7 +9,6 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from trainkit.data.files import size_and_time
 from trainkit.data.images import LEAST_DRAFT, BadImage, Framing, Items, open_small, read_square
 from trainkit.data.index import index_bytes, read_index
 from trainkit.errors import UserError
@@ -18,6 +17,7 @@ from trainkit.launch.options import DataOptions
 from trainkit.run.bad_images import Faults, Tally, stand_ins
 from trainkit.run.batches import InOrder, leave_out_unreadable
 from trainkit.seeds import generator
+from trainkit.store.files import size_and_time
 from trainkit.store.record import INDEX, TrainingRecord
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from trainkit.data.arrow import images_in, open_shards, table_files, text_column
 from trainkit.data.columns import READING_FLAGS, Reading, called, split_word
 from trainkit.data.copies import look_at
-from trainkit.data.files import Files, is_image, list_folder, normal, size_and_time, walk
+from trainkit.data.files import Files, is_image, list_folder, normal, walk
 from trainkit.data.images import EXTENSIONS, Items
 from trainkit.data.index import (
     DataRequest,
@@ -21,14 +21,17 @@ from trainkit.data.index import (
     find_again,
     new_index,
     read_index,
+    sampled_checksums,
     with_held_out,
 )
-from trainkit.data.loading import lies_elsewhere, list_images
+from trainkit.data.indexing import list_images, understand
 from trainkit.data.named import read_published
 from trainkit.data.sets import ImageData
+from trainkit.data.sources import lies_elsewhere
 from trainkit.errors import UserError
 from trainkit.old_runs.runs import has_identity, read_run_json
-from trainkit.store.files import cache_dir, digest
+from trainkit.store.files import cache_dir, digest, size_and_time
+from trainkit.store.fingerprints import is_same_data
 
 EVALUATION = ("val", "validation", "valid", "test")  # the only names that format 1 knew, in order of preference
 
@@ -63,8 +66,12 @@ def with_marks(run: Path) -> Index | None:
     match = find_again(index, request) if index else None
     if not match or match.changed:
         return None
-    marks = look_at(match.splits, match.index.revision, None)[0]
+    marks = look_at(match.splits, match.index.revision, None).marks
     return replace(match.index, marks=marks) if marks[match.index.trained, 0].all() else None
+
+
+def _sampled(index: Index, splits: Sequence[Items]) -> Index:
+    return replace(index, checksums=sampled_checksums(splits, index.piece))
 
 
 def names_and_sizes(root: Path, names: Iterable[str]) -> tuple[str, str]:
@@ -78,7 +85,8 @@ def _as_first_read(request: DataRequest) -> Iterator[Index]:
     """The data under each rule by which an earlier release divided it, with format 1's identity and revision."""
     path = Path(request.data).expanduser()
     if read_published(request.data, request.dataset_dir):
-        index = list_images(replace(request, index=None), "scoring").index
+        found = list_images(understand(request, "scoring", "none"))
+        index = _sampled(found.index, found.splits)
         if index.identity == "omniglot":
             yield from (replace(index, identity=identity) for identity in _omniglot_identities(request))
         else:
@@ -134,7 +142,7 @@ def _first_folder(files: Files) -> Index:
     items = [files.take(np.array(list(split))) for split in splits]
     identity, revision = names_and_sizes(files.root, (name for each in items for name in each.relative()))
     index = new_index(items, [{"kind": "files", "flag": "data"}] * len(items), labels, labels, classes)
-    return replace(index, identity=identity, revision=revision)
+    return replace(_sampled(index, items), identity=identity, revision=revision)
 
 
 def _first_tables(source: dict[str, Any], request: DataRequest, marks: tuple[str, str] | None) -> Iterator[Index]:
@@ -166,12 +174,13 @@ def _first_tables(source: dict[str, Any], request: DataRequest, marks: tuple[str
         marks = identity, digest(identity, [shard._fingerprint for _, shard in shards])
     parts: list[Items] = [items.take(each) for each in rows]
     index = new_index(parts, [source] * len(rows), np.concatenate(rows), labels, classes)
-    yield replace(index, identity=marks[0], revision=marks[1])
+    yield replace(_sampled(index, parts), identity=marks[0], revision=marks[1])
 
 
 def is_data_of(stored: dict[str, Any], data: ImageData, request: DataRequest) -> bool:
     """Whether a run trained on `data`. Without a fingerprint, the files' names and sizes have to tell."""
     if stored["data_fingerprint"]:
         whole = replace(data.index, trained=np.arange(len(data.index.labels)) < data.index.first_split)
-        return stored["data_fingerprint"] in (data.fingerprint, with_held_out(whole).fingerprint)  # a seeded tenth
+        fingerprints = data.fingerprint, with_held_out(whole).fingerprint  # the second holds out a seeded tenth
+        return any(is_same_data(stored["data_fingerprint"], each) for each in fingerprints)
     return stored_index(None, stored["data_identity"], request) is not None

@@ -110,7 +110,7 @@ def record_without_file(model: Path, run: Path | None) -> TrainingRecord:
             data_identity=stored["data_identity"],
             preprocessing={"white": stored["options"].get("white_level")},
             flip=stored["options"].get("flip"),
-            manifest=run,
+            index_folder=run,
         )
     config = read_json(model / "config.json") if (model / "config.json").exists() else {}
     return TrainingRecord(data_identity=config.get("trained_on", ""))
@@ -125,7 +125,7 @@ def remove_indexes_of_models(run: Path) -> None:
 
 def has_identity(stored: str, identity: str) -> bool:
     """A script may have added to the identity that it stored. Yet cifar100 is not cifar10 with an addition."""
-    addition = ".*" if re.fullmatch("[0-9a-f]{16}", identity) else r"(\D.*|[0-9a-f]{16})?"
+    addition = ".*" if re.fullmatch("([0-9a-f]{16})+", identity) else r"(\D.*|[0-9a-f]{16})?"
     return bool(re.fullmatch(re.escape(identity) + addition, stored, re.DOTALL))
 
 

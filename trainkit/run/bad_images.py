@@ -66,16 +66,16 @@ def allowed_share(options: LaunchOptions) -> float:
     return getattr(options, "max_bad_share", DataOptions.max_bad_share)
 
 
-def too_many(faults: Mapping[str, str], examples: int, share: float) -> str | None:
+def too_many(faults: Mapping[str, str], examples: int, share: float, what: str = "images cannot be read") -> str | None:
     """Why the job has to stop, if it has."""
     allowed = min(examples - 1, max(ALWAYS_ALLOWED, share * examples))
     if not faults or len(faults) <= allowed:
         return None
     name, reason = next(iter(faults.items()))
-    fix = "restore them"
+    fix = "restore or fix them"
     if len(faults) < examples:
         fix += f", or raise --max-bad-share from {share:g}"
-    return f"{len(faults):,} of {examples:,} images cannot be read, such as {name} ({reason}): {fix}"
+    return f"{len(faults):,} of {examples:,} {what}, such as {name} ({reason}): {fix}"
 
 
 def replace_bad(is_bad: np.ndarray, faults: Faults, share: float, training: bool) -> tuple[np.ndarray, Tally]:

@@ -14,7 +14,7 @@ from accelerate.utils import load
 from safetensors import SafetensorError
 from torch.serialization import get_unsafe_globals_in_checkpoint
 
-from trainkit.errors import UserError, one_line, say, say_once
+from trainkit.errors import UserError, one_line, say
 from trainkit.launch.devices import without_unused_gpus
 from trainkit.run import prepared
 from trainkit.run.checks.set_up import check_all_is_checkpointed, check_nothing_else_is_sharded
@@ -125,12 +125,14 @@ def _superseded(checkpoint: Path) -> Path:
 
 
 def _check_is_plain(file: Path) -> None:
-    """Warn now of state that a resume would refuse."""
+    """Stop at state that a resume would refuse, before more work depends on it."""
     try:
         load(file, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
         kinds = ", ".join(get_unsafe_globals_in_checkpoint(file))
-        say_once(f"warning: the script's state holds objects that a resume will refuse ({kinds}): {PLAIN_STATE}")
+        raise UserError(
+            f"the script's state holds objects that a resume would refuse ({kinds}): {PLAIN_STATE}"
+        ) from error
 
 
 def list_checkpoints(folder: Path) -> list[Path]:

@@ -29,7 +29,7 @@ class Command:
     given: dict[str, Any]  # the flags, laid over any --config file. A resumed run refuses those that contradict it
     preset: dict[str, Any] = field(default_factory=dict)  # defaults for a new run, such as those of a named --config
     repeated: dict[str, Any] = field(default_factory=dict)  # the run.json that --config names
-    data_in_dataset_dir: str = ""  # a --dataset-dir that holds a dataset stands for --data, unless that was typed
+    data_in_dataset_dir: str = ""  # the --data that a --dataset-dir stands for, unless that was typed
 
 
 def read_flags(kind: type[LaunchOptions], argv: Sequence[object] | None, configs: str | None) -> Command:

@@ -1,5 +1,6 @@
 """What a script needs to train on a Dataset of its own."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +15,9 @@ from torch.utils.data import IterableDataset, default_collate
 from trainkit.errors import UserError
 from trainkit.launch.devices import forked_generators, seed_generators
 from trainkit.seeds import derive_seed, generator
-from trainkit.store.fingerprints import checked_positions, dataset_fingerprint, file_checksum, piece_size
+from trainkit.store.cache import load_cached, try_to_cache
+from trainkit.store.files import cache_dir, digest, size_and_time
+from trainkit.store.fingerprints import checksums_of_file, dataset_fingerprint, in_sample, piece_size
 
 Collate = Callable[[list[Any]], Any]
 HELD_OUT = 0.1  # of each class, when the data brings no validation split
@@ -23,19 +26,29 @@ HELD_OUT = 0.1  # of each class, when the data brings no validation split
 def files_fingerprint(files: Sequence[str | Path]) -> str:
     """Return the fingerprint of a dataset of your own, for `claim_run`. Names, places and times play no part in it.
 
+    It covers every byte. The files are read again only when the size or the time of one has changed.
+
     Args:
         files: its files, in the order in which it reads them.
     """
-    checksums = np.zeros(len(files), np.int64)
-    for position in checked_positions(len(files)):
-        with suppress(OSError), open(files[position], "rb") as file:  # the Dataset reports one that is missing
-            checksums[position] = file_checksum(file, piece_size(len(files)))
+    facts = [(os.path.abspath(file), size_and_time(file)) for file in files]
+    path = cache_dir() / "checksums" / f"{digest(facts)}.npy"
+    if cached := load_cached(path, (len(files), 2)):
+        checksums = np.array(cached.array)
+    else:
+        checksums = np.zeros((len(files), 2), np.int64)
+        for position, file in enumerate(files):
+            with suppress(OSError):  # the Dataset reports a file that is missing
+                checksums[position] = checksums_of_file(file, piece_size(len(files)))
+        if checksums.all():
+            try_to_cache(path, checksums, {})
 
     # It is that of as many unlabelled images of unknown size, of which a tenth is held out.
     zeros = np.zeros(len(files), np.int64)
     _, held = hold_out(torch.from_numpy(zeros))
     is_trained = ~np.isin(np.arange(len(files)), held)
-    return dataset_fingerprint((), (), sizes=zeros, labels=zeros, checksums=checksums, is_trained=is_trained)
+    sampled = checksums[:, 0] * in_sample(len(files))
+    return dataset_fingerprint((), (), zeros, zeros, sampled, is_trained, checksums[:, 1].copy())
 
 
 def hold_out(labels: Tensor, groups: np.ndarray | None = None) -> tuple[Tensor, Tensor]:

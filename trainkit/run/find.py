@@ -42,6 +42,7 @@ from trainkit.run.command import Command
 from trainkit.run.forks import parent_run
 from trainkit.run.stored import describe_changed_input, plain_path, refuse_resume, same_name, same_place
 from trainkit.store.files import as_word, digest, with_tuples
+from trainkit.store.fingerprints import is_same_data
 
 Config = TypeVar("Config")
 RUNS = Path("runs")
@@ -212,7 +213,7 @@ def find_run(accelerator: Accelerator, options: Options, *, data: str = "") -> O
         folder = on_main(accelerator, fresh_folder, options.smoke)
         return with_values(options, {"output_dir": str(folder)})
     run = own_run(options)
-    if data and run and read_run_json(run)["data_identity"] != data:
+    if data and run and not is_same_data(read_run_json(run)["data_identity"], data):
         refuse_resume(run, [describe_changed_input(options, "data")])
     return options
 

@@ -33,7 +33,7 @@ def read_record(model: str | Path | None) -> TrainingRecord:
     run = run_of(folder)
     if not (folder / RECORD).exists():
         return record_without_file(folder, run)
-    return replace(load_record(folder), manifest=run or folder / TRAINING)
+    return replace(load_record(folder), index_folder=run or folder / TRAINING)
 
 
 def _download_record(repository: str) -> Path | None:

@@ -36,6 +36,7 @@ from trainkit.run.stored import check_fork, check_same_run, request_of
 from trainkit.run.trackers import check_trackers
 from trainkit.store.cache import is_writable
 from trainkit.store.files import FORMAT_VERSION, publish, read_json, replacing, set_aside, write_json
+from trainkit.store.fingerprints import is_same_data
 from trainkit.store.known_answer import save_known_answer
 from trainkit.store.pictures import plot_curves
 from trainkit.store.record import TrainingRecord
@@ -242,8 +243,8 @@ def _open_folder(run: Run, data: DescribedData | str, asked: Values, inherited: 
 def _has_data_of(run: Run, stored: Values) -> bool:
     record = run.record
     if not record.images_fingerprint:  # a script's own data, which is known by one text
-        return stored["data_identity"] == record.data_identity
-    if stored["data_fingerprint"] == record.data_fingerprint:
+        return is_same_data(stored["data_identity"], record.data_identity)
+    if is_same_data(stored["data_fingerprint"], record.data_fingerprint):
         return True
     return has_identity(stored["data_identity"], record.data_identity)  # a few of its files have changed
 

@@ -173,3 +173,12 @@ def as_cell(text: str) -> str:
 
 def from_cell(cell: str) -> str:
     return re.sub(r"^'(?='*[-=+@\t\r])", "", cell)
+
+
+def size_and_time(path: str | Path) -> tuple[int, int]:
+    """Zeros for a file that is gone, which is then a bad image like any other."""
+    try:
+        stat = os.stat(path)
+    except OSError:
+        return 0, 0
+    return stat.st_size, stat.st_mtime_ns

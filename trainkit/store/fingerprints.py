@@ -1,10 +1,17 @@
-"""The fingerprints of a dataset and of source code, which follow from their contents alone."""
+"""The fingerprints of a dataset and of source code, which follow from their contents alone.
+
+A dataset's has 16 digits from a sample of its bytes, which is all that releases before 0.4.0 stored. If the sample
+leaves any byte out, 16 more follow that cover every byte.
+"""
 
 import ast
 import hashlib
+import mmap
 import os
+import re
 from collections.abc import Sequence
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,17 +39,34 @@ def piece_size(files: int) -> int:
     return max(PIECE, PIECES // files)
 
 
-def file_checksum(file: BinaryIO, piece: int) -> int:
-    """A positive number, from the file's size and three pieces of it."""
-    size = file.seek(0, os.SEEK_END)
-    starts: Sequence[int] = range(0, size, piece)
-    if size > 3 * piece:
-        starts = (0, size // 2, size - piece)
+def checksums_of_file(path: str | Path, piece: int) -> tuple[int, int]:
+    """`checksums_of_bytes`, for a file that may not fit in memory."""
+    with open(path, "rb") as file:
+        if os.path.getsize(path) <= PIECES:
+            return checksums_of_bytes(file.read(), piece)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return checksums_of_bytes(content, piece)
+
+
+def checksums_of_bytes(content: Any, piece: int) -> tuple[int, int]:
+    """Two positive numbers: from a file's size and three pieces of it, and from all of it."""
+    size = len(content)
+    whole = _checksum(size, content)
+    if size <= 3 * piece:
+        return whole, whole
+    return _checksum(size, *(content[start : start + piece] for start in (0, size // 2, size - piece))), whole
+
+
+def _checksum(size: int, *parts: bytes) -> int:
     hashed = hashlib.blake2b(str(size).encode(), digest_size=7)
-    for start in starts:
-        file.seek(start)
-        hashed.update(file.read(piece))
+    for part in parts:
+        hashed.update(part)
     return int.from_bytes(hashed.digest()) + 1
+
+
+def in_sample(*splits: int) -> np.ndarray:
+    """For each file of splits of these lengths, whether it is one of those that stand for its split."""
+    return np.concatenate([np.isin(np.arange(files), checked_positions(files)) for files in splits])
 
 
 def dataset_fingerprint(
@@ -52,10 +76,19 @@ def dataset_fingerprint(
     labels: np.ndarray,
     checksums: np.ndarray,
     is_trained: np.ndarray,
+    whole_checksums: np.ndarray | None,
 ) -> str:
     """Each array has an entry for each image, in the dataset's order."""
     hashes = [hashlib.sha256(array.data).hexdigest() for array in (sizes, labels, checksums, is_trained)]
-    return digest(classes, unseen_classes, hashes)
+    of_sample = digest(classes, unseen_classes, hashes)
+    if whole_checksums is None or np.array_equal(whole_checksums, checksums):
+        return of_sample
+    return of_sample + digest(hashlib.sha256(whole_checksums.data).hexdigest())
+
+
+def is_same_data(stored: str, today: str) -> bool:
+    """By two fingerprints, of which the stored one may cover only the sample."""
+    return stored == today or (stored == today[:16] and bool(re.fullmatch("[0-9a-f]{32}", today)))
 
 
 def source_fingerprint(text: bytes) -> str:

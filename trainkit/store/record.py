@@ -9,7 +9,7 @@ from trainkit.store.files import FORMAT_VERSION, digest, read_json, write_json
 
 TRAINING = "training"  # the folder inside a model's that holds the record
 RECORD = f"{TRAINING}/record.json"
-INDEX = "roster.safetensors"  # the list of a run's images, which stays in the run folder
+INDEX = "roster.safetensors"  # the index of a run's images, which stays in the run folder
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class TrainingRecord:
     flip: bool | None = None  # whether training mirrored the images, if that is known
     images_fingerprint: str = ""  # of the dataset, before any part of it was held out
     scored_fingerprint: str = ""  # of which of those images the run scored
-    manifest: Path | None = None  # the folder with the index of the trained images, such as the run's. It is not saved
+    index_folder: Path | None = None  # where the index of the trained images lies, such as the run. It is not saved
 
     @property
     def white_level(self) -> int | None:
@@ -36,7 +36,7 @@ class TrainingRecord:
 
 def save_record(record: TrainingRecord, model_folder: Path) -> None:
     stored = asdict(record)
-    del stored["manifest"]
+    del stored["index_folder"]
     # A script with its own Dataset may give any text as its fingerprint, such as a path.
     for name in ("data_fingerprint", "data_identity"):
         if not re.fullmatch(r"\w*", stored[name]):

@@ -142,7 +142,7 @@ def test_heic_is_read_or_its_package_is_named(tmp_path, monkeypatch):
     assert can_read_heic()
     Image.new("RGB", (16, 16), (200, 200, 200)).save(tmp_path / "IMG_1.HEIC", "HEIF")
     assert next(iter(labelled(read(tmp_path))[0])) == pytest.approx(200, abs=2)
-    monkeypatch.setattr("trainkit.data.loading.can_read_heic", lambda: False)
+    monkeypatch.setattr("trainkit.data.sources.can_read_heic", lambda: False)
     with pytest.raises(UserError, match="pip install pillow-heif"):
         read(tmp_path)
 

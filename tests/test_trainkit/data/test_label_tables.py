@@ -71,7 +71,7 @@ def test_findings_stop_until_a_flag_says_what_their_blanks_and_doubts_mean(tmp_p
 
 def test_a_typed_kind_makes_every_value_a_class(tmp_path):
     put(tree(tmp_path, "a.png", "b.png", "c.png") / "labels.csv", "file,label\na,EU\nb,NA\nc,SA")
-    as_class, as_missing = choices(tmp_path, "is NA a class")
+    as_class, as_missing, _ = choices(tmp_path, "is NA a class")
     assert labelled(read(tmp_path, as_class)) == [{0: "EU", 1: "NA", 2: "SA"}]
     assert labelled(read(tmp_path, as_missing)) == [{0: "EU", 2: "SA"}]
 

@@ -50,7 +50,7 @@ def test_a_large_photo_is_known_at_any_size_of_decoding_and_under_other_tags(tmp
     files = [write_photo(tmp_path / f"{seed}.jpg", seed) for seed in range(3)]
     (tmp_path / "tagged.jpg").write_bytes(files[0].read_bytes().replace(b"JFIF\0\1\1", b"JFIF\0\1\2", 1))
     files.append(tmp_path / "tagged.jpg")
-    (small, copies), (large, others) = (
+    (small, _, copies), (large, _, others) = (
         look_at([files], f"{tmp_path}{side}", None, Framing(side)) for side in (32, 200)
     )
     assert copies.tolist() == others.tolist() == [0, 1, 2, 0] and np.array_equal(small[:, 0], large[:, 0])

@@ -14,7 +14,7 @@ from PIL import Image
 
 import trainkit as tk
 from trainkit.data.columns import Reading
-from trainkit.data.copies import among, look_at
+from trainkit.data.copies import find_seen, look_at
 from trainkit.data.index import index_bytes, read_index
 from trainkit.data.requests import with_model
 from trainkit.run import records
@@ -49,9 +49,9 @@ def test_an_image_keeps_its_side_when_others_come_and_go(tmp_path):
 def test_copies_are_found_among_many_chunks(tmp_path):
     originals = [np.asarray(photo(seed)) for seed in range(2500)]
     shrunk = [np.asarray(photo(seed).resize((24, 24))) for seed in range(0, 2500, 10)]
-    marks, copies = look_at([originals, shrunk], str(tmp_path), None)
+    marks, _, copies = look_at([originals, shrunk], str(tmp_path), None)
     assert len(set(copies[:2500])) == 2500 and (copies[2500:] == copies[:2500:10]).all()
-    assert among(marks[2500:], marks[:1250]).tolist() == [True] * 125 + [False] * 125
+    assert find_seen(marks[2500:], marks[:1250]).tolist() == [True] * 125 + [False] * 125
 
 
 def test_a_dataset_with_nothing_unseen_to_score_stops(accelerator, tmp_path):
@@ -209,14 +209,13 @@ def test_an_older_model_needs_its_data_or_the_users_word(stored, tmp_path):
     assert results(home / "vouched")["examples"] == 100
 
 
-def test_a_run_whose_evaluation_images_have_all_leaked_resumes_on_two_processes(tmp_path):
+def test_a_run_whose_evaluation_images_have_all_leaked_stops_on_two_processes(tmp_path):
     """Earlier releases began such runs."""
     write(tmp_path / "data" / "train", range(32))
     write(tmp_path / "data" / "test", range(32, 40))
     launch(*CIFAR, "--data", tmp_path / "data", "--stop-after", 1, "--output-dir", run := tmp_path / "run")
     (run / INDEX).write_bytes(index_bytes(replace(read_index(run), groups=np.zeros(40, np.int64))))
-    launch("train_cifar.py", "--output-dir", run, processes=2)
-    assert results(run)["examples"] == 8
+    assert "this run can have no score" in refusal("train_cifar.py", "--output-dir", run, processes=2)
 
 
 @pytest.mark.long

@@ -67,7 +67,7 @@ def test_cifar_is_downloaded_and_then_found_by_its_contents(site, tmp_path, monk
     monkeypatch.setattr(CIFAR10, "test_list", [["test_batch", md5(files["test_batch"])]])
     monkeypatch.setitem(CIFAR10.meta, "md5", md5(files["batches.meta"]))
 
-    root = tmp_path / "cifar100"  # a misleading name
+    root = tmp_path / "downloads"
     data = load_splits(accelerator, parse_options(DataOptions, {}, argv=["--dataset-dir", str(root)]), 32)
     assert (data.classes, data.val.labels.tolist()) == (("cat", "dog"), [1, 0])
     assert (data.train.pixels.numpy() == PIXELS[:4]).all()

@@ -59,9 +59,8 @@ def test_a_corrected_table_overrides_every_guess(tmp_path):
 
 def test_a_folder_that_cannot_be_understood_still_gets_a_table(tmp_path):
     root = tree(tmp_path / "data", "a/0.png", "b/1.png", "test/a/2.png")
-    with pytest.raises(tk.UserError, match="Or correct"):
-        written_table(root, tmp_path / "table.csv")
-    assert labelled(read(root, label_table=str(tmp_path / "table.csv"))) == [{0: "a", 1: "b", 2: "a"}]
+    written_table(root, tmp_path / "table.csv")
+    assert labelled(read(root, label_table=str(tmp_path / "table.csv"))) == [{0: "a", 1: "b"}, {2: "a"}]
 
 
 PETS = ("cat/a 1.png", "cat/b.png", "dog/c.png", "dog/d.png")
@@ -97,17 +96,22 @@ def test_a_list_is_a_split_and_one_that_repeats_the_folders_changes_nothing(tmp_
     [
         ("blurred.txt", "b.png\nc.png\n"),
         ("marks.xml", "<a><b>b.png</b><b>c.png</b></a>"),
-        ("corrected.csv", "file,label\nb.png,dog\nc.png,cat\n"),
         ("latin.csv", b"file,label\nb.png,caf\xe9\nc.png,x\n"),
         ("sheet.xlsx", b"PK"),
     ],
 )
-def test_whatever_else_names_the_images_stops_a_classifier(accelerator, tmp_path, name, text):
+def test_whatever_else_names_the_images_stops_any_job(accelerator, tmp_path, name, text):
     put(tree(tmp_path, *PETS) / name, text)
     with pytest.raises(tk.UserError, match=name):
+        tk.load_data(accelerator, tk.DataRequest(str(tmp_path)), 4)
+    assert labelled(read(tmp_path, label_table="none")) == WHOLE
+
+
+def test_labels_that_disagree_stop_only_a_job_that_uses_them(accelerator, tmp_path):
+    put(tree(tmp_path, *PETS) / "corrected.csv", "file,label\nb.png,dog\nc.png,cat\n")
+    with pytest.raises(tk.UserError, match=r"corrected\.csv"):
         tk.load_data(accelerator, tk.DataRequest(str(tmp_path)), 4, labelled=True)
     assert len(tk.load_data(accelerator, tk.DataRequest(str(tmp_path)), 4).train) == 3
-    assert labelled(read(tmp_path, label_table="none")) == WHOLE
 
 
 def test_splits_with_unknown_names_are_named_by_flags(tmp_path):

@@ -15,7 +15,7 @@ from torch import Tensor
 from models.classifier import Classifier
 from trainkit.data.accuracy import accuracy_scores, groups_of, interval, unseen_among
 from trainkit.data.evaluation import unseen_images
-from trainkit.data.roles import has_several, labels_in
+from trainkit.data.labels import has_several, labels_in
 from trainkit.data.sets import Batch, ImageData, ImageSet
 from trainkit.errors import UserError
 from trainkit.store.files import folder_name
@@ -136,7 +136,7 @@ def images_to_score(data: ImageData, classes: Sequence[str]) -> ImageSet:
     """`unseen_images`, labelled by a model's `classes`."""
     images = unseen_images(data)
     if not data.classes:
-        raise UserError(data.undecided or "--data has no labels to score against: add them, or use --predict")
+        raise UserError("--data has no labels to score against: add them, or use --predict")
     # ImageNet's are lists of synonyms, such as "tabby, tabby cat". One that two classes share names neither.
     synonyms = [(word, index) for index, name in enumerate(classes) for word in set(name.split(", "))]
     uses = Counter(word for word, _ in synonyms)

@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from models.classifier import Classifier
+from trainkit.data.images import DECODING
 from trainkit.data.sets import ImageSet
 from trainkit.launch.job import on_main, real_precision
 from trainkit.run import prepared
@@ -50,7 +51,7 @@ def extract_features(
     """
     rows = hashlib.sha256(images.rows.tobytes()).hexdigest()
     precision = real_precision(accelerator), torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-    name = digest(key, rows, images.framing.key, images.framing.draft_side, extractor.identity, precision)
+    name = digest(DECODING, key, rows, images.framing.key, images.framing.draft_side, extractor.identity, precision)
     path = cache_dir() / "features" / f"{name}.npy"
 
     def read_cache() -> Tensor | None:

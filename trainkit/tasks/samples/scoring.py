@@ -142,13 +142,21 @@ def stored_gaussian(path: Path) -> Gaussian | None:
         return Gaussian(torch.from_numpy(arrays["mu"]).double(), torch.from_numpy(arrays["sigma"]).double())
 
 
-def read_samples(name: str, side: int | None, white: int | None = None, whole: bool = True) -> ImageSet:
+def read_samples(
+    name: str, side: int | None, white: int | None = None, whole: bool = True, where: list[str] | None = None
+) -> ImageSet:
     """A folder of images, a sampler's output folder or an array. By default they keep their size.
 
     With `whole`, samples that would be cropped, or shrunk to the size of the first, are refused.
     """
     path = _images_in(Path(name).expanduser())
-    items: Any = NpzImages(path) if path.suffix in ARRAYS else load_unlabelled(str(path), 1).items
+    items: Any
+    if path.suffix not in ARRAYS:
+        items = load_unlabelled(str(path), 1, white=white, where=where, where_flag="--samples-where").items
+    elif where:
+        raise UserError(f"--samples-where chooses among files, and {path} is one array: leave it out")
+    else:
+        items = NpzImages(path)
     if not len(items):
         raise UserError(f"{path} holds no image")
     sizes = _sizes(items) if whole else {}

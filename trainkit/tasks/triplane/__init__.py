@@ -1,10 +1,17 @@
 """What fitting and rendering a triplane scene takes."""
 
+from trainkit.run.bad_images import too_many
 from trainkit.tasks.triplane.camera_checks import judge_fit
 from trainkit.tasks.triplane.capture import read_capture
 from trainkit.tasks.triplane.colmap import in_colmap, posed_images
 from trainkit.tasks.triplane.depth_maps import SavedCameras, orbit_cameras, read_cameras, save_fit, shoot, with_photos
-from trainkit.tasks.triplane.eg3d_dataset import NOT_FOR_VIEWS, check_intrinsics, read_views, scene_views, warn_if_blind
+from trainkit.tasks.triplane.eg3d_dataset import (
+    NOT_FOR_VIEWS,
+    check_intrinsics,
+    check_not_blind,
+    read_views,
+    scene_views,
+)
 from trainkit.tasks.triplane.machine_checks import (
     allreduce_bandwidth,
     avoid_old_mps,
@@ -16,7 +23,8 @@ from trainkit.tasks.triplane.machine_checks import (
     same_weights,
 )
 from trainkit.tasks.triplane.mesh_files import write_mesh
-from trainkit.tasks.triplane.mesh_views import find_meshes, read_solid, rendering_workers, write_views
+from trainkit.tasks.triplane.mesh_folders import begin_rendering, find_meshes
+from trainkit.tasks.triplane.mesh_views import is_rendered, rendering_workers, write_views
 from trainkit.tasks.triplane.meshes import (
     density_surface,
     field_colours,
@@ -38,7 +46,7 @@ from trainkit.tasks.triplane.photos import (
     traced_photos,
     write_photos,
 )
-from trainkit.tasks.triplane.rays import Rays, find_stage, rays_of, warn_if_missing_the_box
+from trainkit.tasks.triplane.rays import Rays, check_rays_meet_box, find_stage, rays_of
 from trainkit.tasks.triplane.reconstruction import (
     OUTPUTS,
     draw_cameras,
@@ -58,19 +66,20 @@ from trainkit.tasks.triplane.rendering import (
     scene_of_photo,
     score_views,
 )
+from trainkit.tasks.triplane.solids import read_solid
 from trainkit.tasks.triplane.sparse import GUIDED_SHARE, GuidedRays, score_depths, sparse_depths
 from trainkit.tasks.triplane.transforms import training_list
 from trainkit.tasks.triplane.views import View, view_reading
 
-__all__ = ["GUIDED_SHARE", "NOT_FOR_VIEWS", "OUTPUTS", "GuidedRays", "Photo", "Rays", "SavedCameras", "Scene", "View"]
-__all__ += ["allreduce_bandwidth", "avoid_old_mps", "check_intrinsics", "clock", "colour_and_depth", "density_surface"]
-__all__ += ["depth_pixels", "describe_processes", "draw_cameras", "draw_orbit", "draw_views", "field_colours"]
-__all__ += ["find_inputs", "find_stage", "fused_surface", "gradients_are_means", "inputs_fingerprint", "is_video"]
-__all__ += ["judge_fit", "measure_mesh", "on_every_process", "orbit_cameras", "orbit_pixels", "require_colmap"]
-__all__ += ["own_gradients", "publish_outputs", "rays_of", "read_cameras", "read_capture", "read_photos", "read_video"]
-__all__ += ["read_views", "same_weights", "save_fit", "save_gif", "scene_of", "scene_views", "score_depths"]
-__all__ += ["score_views", "shoot", "shot_colours", "simplified", "sparse_depths", "traced_photos", "training_list"]
-__all__ += ["view_reading", "warn_if_blind", "warn_if_missing_the_box", "with_photos", "write_mesh", "write_transforms"]
-__all__ += ["ObjectBatch", "Objects", "ScoredObjects", "TrainingObjects", "find_meshes", "framed_photo", "in_colmap"]
-__all__ += ["load_objects", "posed_images", "read_solid", "rendering_workers", "retrieval_errors", "scene_of_photo"]
-__all__ += ["typical_view", "write_photos", "write_views"]
+__all__ = ["GUIDED_SHARE", "NOT_FOR_VIEWS", "OUTPUTS", "GuidedRays", "ObjectBatch", "Objects", "Photo", "Rays"]
+__all__ += ["SavedCameras", "Scene", "ScoredObjects", "TrainingObjects", "View", "allreduce_bandwidth", "avoid_old_mps"]
+__all__ += ["begin_rendering", "check_intrinsics", "check_not_blind", "check_rays_meet_box", "clock"]
+__all__ += ["colour_and_depth", "density_surface", "depth_pixels", "describe_processes", "draw_cameras", "draw_orbit"]
+__all__ += ["draw_views", "field_colours", "find_inputs", "find_meshes", "find_stage", "framed_photo", "fused_surface"]
+__all__ += ["gradients_are_means", "in_colmap", "inputs_fingerprint", "is_rendered", "is_video", "judge_fit"]
+__all__ += ["load_objects", "measure_mesh", "on_every_process", "orbit_cameras", "orbit_pixels", "own_gradients"]
+__all__ += ["posed_images", "publish_outputs", "rays_of", "read_cameras", "read_capture", "read_photos", "read_solid"]
+__all__ += ["read_video", "read_views", "rendering_workers", "require_colmap", "retrieval_errors", "same_weights"]
+__all__ += ["save_fit", "save_gif", "scene_of", "scene_of_photo", "scene_views", "score_depths", "score_views", "shoot"]
+__all__ += ["shot_colours", "simplified", "sparse_depths", "too_many", "traced_photos", "training_list", "typical_view"]
+__all__ += ["view_reading", "with_photos", "write_mesh", "write_photos", "write_transforms", "write_views"]

@@ -16,20 +16,13 @@ from models.triplane.scene import scene_cameras, trace_scene
 from trainkit.data.columns import READING_FLAGS
 from trainkit.data.files import is_image, walk
 from trainkit.data.images import Encoded, Framing, open_image, read_square
-from trainkit.errors import UserError, blame, say
+from trainkit.errors import UserError, blame
 from trainkit.launch.devices import to_device
 from trainkit.run.datasets import hold_out
 from trainkit.seeds import generator
 
 SCENE_VIEWS = 100
-NOT_FOR_VIEWS = (
-    *READING_FLAGS,
-    "bands",
-    "unseen_data",
-    "dataset_dir",
-    "workers",
-    "max_bad_share",
-)  # common options, to omit
+NOT_FOR_VIEWS = (*READING_FLAGS, "bands", "unseen_data", "dataset_dir", "workers")  # common options, to omit
 
 
 @dataclass(frozen=True)
@@ -57,10 +50,12 @@ class PosedViews:
         return fitted, held
 
 
-def warn_if_blind(cameras: Tensor, config: TriplaneConfig) -> None:
+def check_not_blind(cameras: Tensor, config: TriplaneConfig) -> None:
     if (share := 1 - share_in_box(cameras, config)) > 0.5:
         span = f"{config.ray_start} to {config.ray_end}"
-        say(f"warning: {share:.0%} of the rays miss the box or end before it, at distances {span}: try another --cfg")
+        raise UserError(
+            f"{share:.0%} of the rays miss the box or end before it, at distances {span}: try another --cfg"
+        )
 
 
 def scene_views(rig: Rig, side: int, all_around: bool) -> PosedViews:

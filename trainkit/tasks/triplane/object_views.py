@@ -19,6 +19,7 @@ from trainkit.tasks.triplane.rays import BUSY_SHARE, find_stage
 from trainkit.tasks.triplane.views import BAD_JSON, Frame, View
 
 NEAR_BACKDROP = 24  # levels of 255, within which a pixel is taken for a plain background
+SHADOW_SHARE = 0.1  # of a cut-out, from which a shadow would change its framing
 CUT_OUT = "cut the object out, as with `rembg i`, and save it as a PNG with transparency"
 # The key of a depth map in nerfstudio's frames and in instant-ngp's, and the key of its unit.
 DEPTH_KEYS = {"depth_file_path": "depth_unit_scale_factor", "depth_path": "integer_depth_scale"}
@@ -55,6 +56,27 @@ def cut_out(colours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # What the object encloses is a part of it, unless it is just the backdrop's colour, as a handle's hole is.
     enclosed = ndimage.binary_fill_holes(opacity == 1) & (differences > limit / 3)
     return np.maximum(opacity, enclosed).astype(np.float32), backdrop
+
+
+def may_hold_a_shadow(colours: np.ndarray, alpha: np.ndarray, backdrop: np.ndarray) -> bool:
+    """Whether much of a cut-out is the backdrop's own colour, darkened, and either stands beside the rest or fades."""
+    from scipy import ndimage  # slow to import
+
+    inner = ndimage.binary_erosion(alpha > 0, iterations=2)  # the outline's pixels are blends
+    shares = colours / np.maximum(backdrop, 1)
+    is_dimmed = inner & (np.ptp(shares, axis=2) < 0.08) & (shares.max(2) < 1) & (shares.min(2) > 0.3)
+    regions, _ = ndimage.label(is_dimmed)
+    at_outline = np.unique(regions[~ndimage.binary_erosion(inner)])  # a patch that the object encloses is no shadow
+    is_dimmed &= np.isin(regions, at_outline)
+    if is_dimmed.sum() <= SHADOW_SHARE * inner.sum():
+        return False
+    if is_dimmed.sum() < (1 - SHADOW_SHARE) * inner.sum():
+        return True
+    # It is all grey. An object has its full contrast just inside its outline, and a soft shadow does not.
+    darkness = 1 - shares.mean(2)
+    rim = inner & ~ndimage.binary_erosion(inner)
+    nearby = ndimage.maximum_filter(darkness, 1 + max(alpha.shape) // 25)
+    return bool((darkness[rim] < 0.5 * nearby[rim]).mean() > 2 * SHADOW_SHARE)
 
 
 def own_alpha(file: Path, upright: bool) -> np.ndarray | None:
@@ -181,6 +203,8 @@ def framed_photo(file: Path, side: int, fill: float | None) -> Tensor:
         parts, _ = ndimage.label(alpha > 0)
         areas = np.bincount(parts.ravel(), alpha.ravel())
         alpha = alpha * (areas >= 0.02 * areas.max())[parts]  # a speck would widen the frame
+        if may_hold_a_shadow(colours, alpha, backdrop):
+            raise UserError(f"{file}: a part of it could be the object or its shadow: {CUT_OUT}")
     across, down, length = outline(alpha)
     if not length:
         raise UserError(f"{file}: nothing stands out from its background: {CUT_OUT}")

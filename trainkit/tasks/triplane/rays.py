@@ -41,7 +41,10 @@ def find_stage(
     if points is not None and not they_meet:
         found = points.median(0).values
     elif not (centre or they_meet):
-        say("warning: the cameras do not look at one place, so its depth is a guess: set --centre and --box-size")
+        raise UserError(
+            "the cameras do not look at one place, so they do not show how far away the scene is. Give its place as "
+            "--centre X Y Z and --box-size, or pose the photos with pose_photos.py, whose sparse points show it"
+        )
     centre = centre or found.tolist()
     middle = torch.tensor(centre, dtype=torch.float64)
     up = up or find_up(poses, torch.tensor([view.quarter_turns for view in views])).tolist()
@@ -114,9 +117,12 @@ def rays_of(views: list[View], stage: Stage, device: torch.device, masked: bool 
     return RaySet(*(each.to(device) for each in (origins, numbers, directions, colours)))
 
 
-def warn_if_missing_the_box(rays: RaySet) -> None:
+def check_rays_meet_box(rays: RaySet) -> None:
     some = torch.linspace(0, len(rays) - 1, 10_007, dtype=torch.float64).long()
     origins, directions, _, _ = rays.take(some, torch.zeros(len(some), len(Noise)))
     near, far = box_span(origins, directions)
     if (share := (far <= near).float().mean()) > 0.5:
-        say(f"warning: {share:.0%} of the rays miss the scene's box: check the poses, or set --centre and --box-size")
+        raise UserError(
+            f"{share:.0%} of the rays miss the scene's box: check the poses, or change --centre and --box-size. "
+            "To fit only what lies in this box, add --trust-cameras"
+        )

@@ -32,16 +32,16 @@ def read_transforms(
     source: Path, longest: int, white: int | None, reading: ViewReading = AS_LISTED
 ) -> tuple[list[View], list[View], int]:
     """The views to fit, those to hold out, and how many frames have no image. No side is over `longest`."""
-    fitted, held, origin = _split(source, look_elsewhere=not reading.literal)
+    fitted, held, origin = _split(source, reading)
     say(f"training split: {len(fitted)} frames of {source}")
     say(f"evaluation split: {counted(len(held), 'frame', 'frames')}, {origin}")
     frames = [*fitted, *held]
-    unasked = not reading.only_ours or any(OUR_MARK in frame.settings for frame in frames)
-    if not (unasked if reading.masks is None else reading.masks):
+    on_by_default = not reading.only_ours or any(OUR_MARK in frame.settings for frame in frames)
+    if not _wanted(reading.masks, default=on_by_default):
         frames = [frame._replace(mask=None) for frame in frames]
 
     model = find_model(source.parent)
-    if unasked and model if reading.sparse_points is None else reading.sparse_points:
+    if _wanted(reading.sparse_points, default=on_by_default and model is not None):
         if model is None:
             raise UserError(
                 f"{source} has no COLMAP model beside it, in colmap/sparse/0, to say which photo shows which sparse "
@@ -49,6 +49,10 @@ def read_transforms(
             )
         frames = with_sightings(frames, model)
     return open_views(frames[: len(fitted)], frames[len(fitted) :], longest, white, reading)
+
+
+def _wanted(choice: bool | None, default: bool) -> bool:
+    return default if choice is None else choice
 
 
 def split_frames(frames: list[Frame]) -> tuple[list[Frame], list[Frame]]:
@@ -62,14 +66,14 @@ def split_frames(frames: list[Frame]) -> tuple[list[Frame], list[Frame]]:
     return [frame for frame in frames if frame.file not in files], held
 
 
-def _split(source: Path, look_elsewhere: bool) -> tuple[list[Frame], list[Frame], str]:
+def _split(source: Path, reading: ViewReading) -> tuple[list[Frame], list[Frame], str]:
     listed = _read_frames(source)
     others = {split: source.with_name(f"transforms_{split}.json") for split in ("test", "val")}
 
     def located(frames: list[Frame]) -> list[Frame]:
         """Sorted by file, so that their order does not matter."""
         files = [file for frame in (*listed, *frames) for file in (frame.file, frame.mask) if file]
-        moved = _found_by_name(files, source.parent) if look_elsewhere else {}
+        moved = {} if reading.literal else _found_by_name(files, source.parent)
         frames = [frame._replace(file=moved.get(frame.file, frame.file)) for frame in frames]
         frames = [frame._replace(mask=frame.mask and moved.get(frame.mask, frame.mask)) for frame in frames]
         return sorted(frames, key=lambda frame: frame.file)
@@ -92,8 +96,11 @@ def _split(source: Path, look_elsewhere: bool) -> tuple[list[Frame], list[Frame]
         held = located(held) if held else []
         if files := {frame.file for frame in held if frame.file.exists()}:
             return [frame for frame in fitted if frame.file not in files], held, origin
-        if held:
-            say(f"warning: none of the {len(held)} frames {origin} has an image, so other views are scored")
+        if held and reading.needs_listed_split:
+            raise UserError(
+                f"none of the {len(held)} frames {origin} has an image, such as {held[0].file}. Restore them, or to "
+                "score other views, remove that list"
+            )
     return *split_frames(fitted), "a tenth, held out"
 
 

@@ -16,6 +16,8 @@ from torch import Tensor
 from models.triplane.stage import Lens
 from trainkit.data.images import BadImage, can_read_heic, open_image
 from trainkit.errors import UserError, blame, say
+from trainkit.launch.options import DataOptions
+from trainkit.run.bad_images import too_many
 from trainkit.store.files import with_tuples
 
 QUARTER_TURNS = {8: 1, 3: 2, 6: 3}  # by EXIF's orientation
@@ -39,6 +41,8 @@ class ViewReading:
     field_of_view: float | None = None
     skip_views: tuple[str, ...] = ()
     trust_cameras: bool = False
+    max_bad_share: float = DataOptions.max_bad_share
+    needs_listed_split: bool = True  # whether to stop if no frame of a listed evaluation split has an image
     only_ours: bool = False  # whether masks and sparse points are used unasked only in pose_photos.py's output
     literal: bool = False  # whether lenses go unchecked, and frames that have moved are not looked for
 
@@ -92,8 +96,11 @@ def open_views(
                 faults.append(error)
                 continue
             views.append(_view(frame, os.path.relpath(frame.file, home), image, longest, reading))
+    reasons = {fault.name: fault.reason for fault in faults}
+    if problem := too_many(reasons, len(fitted) + len(held), reading.max_bad_share):
+        raise UserError(problem)
     if faults:
-        say(f"warning: {len(faults)} listed frames are missing or unreadable, and left out, such as {faults[0].name}")
+        say(f"note: {len(faults)} listed frames are missing or unreadable, and left out, such as {faults[0].name}")
     return parts[0], parts[1], len(faults)
 
 

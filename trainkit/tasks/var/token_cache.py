@@ -24,7 +24,7 @@ from trainkit.errors import UserError, blame, say
 from trainkit.launch.job import on_main
 from trainkit.launch.options import DataOptions
 from trainkit.launch.timeouts import long_timeout
-from trainkit.old_runs.tasks import NAMED_BY_FINGERPRINTS, link_token_cache
+from trainkit.old_runs.tasks import NAMED_BY_FINGERPRINTS, has_turned_tiffs, link_token_cache
 from trainkit.run.bad_images import Tally, replace_bad
 from trainkit.run.batches import Noise, usable_workers
 from trainkit.seeds import generator
@@ -131,10 +131,13 @@ def cached_tokens(
 
 
 def _cache_folder(home: Path, data: ImageData, tokenizer: VQVAE) -> Path:
-    framing = data.train.framing.key, data.train.random_crop
-    folder = home / digest(FORMAT_VERSION, data.fingerprint, model_fingerprint(tokenizer), *framing)
-    if not os.path.isdir(folder):
-        folder = link_token_cache(folder, data, tokenizer)
+    settings = model_fingerprint(tokenizer), data.train.framing.key, data.train.random_crop
+    folder = home / digest(FORMAT_VERSION, data.fingerprint, *settings)
+    if has_turned_tiffs(data):
+        folder = home / digest(folder.name, "upright")
+    elif not os.path.isdir(folder):
+        of_sample = home / digest(FORMAT_VERSION, data.fingerprint[:16], *settings)
+        folder = link_token_cache(folder, of_sample, data, tokenizer)
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / NAMED_BY_FINGERPRINTS).touch()
