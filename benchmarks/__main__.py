@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.harness import DEVICE, HEADER, PRECISIONS, matmul_rate, measure
 
-TASKS = ["cifar", "imagegpt", "var", "meta", "triplane", "photos", "to_loss", "startup", "sharding"]
+TASKS = ["cifar", "imagegpt", "var", "meta", "triplane", "photos", "waiting", "to_loss", "startup", "sharding"]
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """The first load of a folder of 12 MP JPEGs, beside decoding them whole in one thread."""
 
 import io
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import redirect_stdout
@@ -15,20 +14,17 @@ from PIL import Image
 import trainkit as tk
 from benchmarks.harness import Comparison
 
-COUNT = 240
+COUNT = 24
 SIZE = (4000, 3000)
 
 
 def write_photos(folder: Path) -> list[Path]:
-    """Blotches under grain, of about 3 MB each as a phone's are. Eight differ, and the rest are links to them."""
+    """Blotches under grain, of about 3 MB each as a phone's are."""
     generator = np.random.default_rng(0)
     grain = generator.normal(0, 5, (*SIZE[::-1], 1)).astype(np.float32)
     files = [folder / f"class{index % 2}" / f"photo{index}.jpg" for index in range(COUNT)]
-    for index, file in enumerate(files):
+    for file in files:
         file.parent.mkdir(exist_ok=True)
-        if index >= 8:
-            os.link(files[index % 8], file)
-            continue
         blotches = Image.fromarray(generator.integers(256, size=(60, 80, 3), dtype=np.uint8)).resize(SIZE)
         Image.fromarray((np.asarray(blotches) + grain).clip(0, 255).astype(np.uint8)).save(file, quality=90)
     return files
@@ -49,11 +45,10 @@ def comparison(files: list[Path], side: int) -> Comparison:
             tk.load_splits(Accelerator(cpu=True), options, side, training=False)
 
     work = f"First load of {COUNT} photos of 12 MP, at {side} pixels"
-    return Comparison(work, "reimplementation: whole, in one thread", whole, ours, rounds=1, profiled=False)
+    return Comparison(work, "reimplementation: whole, in one thread", whole, ours, rounds=3, profiled=False)
 
 
 def comparisons() -> Iterator[Comparison]:
     with tempfile.TemporaryDirectory() as scratch:
         files = write_photos(Path(scratch))
-        for side in (112, 224):
-            yield comparison(files, side)
+        yield comparison(files, 224)

@@ -92,7 +92,7 @@ def rows() -> Iterator[str]:
         for name, ((few, few_bytes), (many, many_bytes)) in {"First": firsts, "Second": middle}.items():
             times = f"{few:.1f} s | {many:.1f} s | {many - few:+.1f} s"
             memory = f"{few_bytes / 2**20:,.0f} MiB | {many_bytes / 2**20:,.0f} MiB"
-            yield f"| {name} launch to step 1, a million files | ablation: a thousand | {times} | {memory} | |"
+            yield f"| {name} launch to step 1, a million 8x8 PNGs | ablation: a thousand | {times} | {memory} | |"
         tables = [write_table(Path(scratch, f"{count}.parquet"), count) for count in (10_000, 1_000_000)]
         pairs = [[row_seconds(table) for table in tables] for _ in range(3 * ROUNDS)]
         few, many = map(statistics.median, zip(*pairs, strict=True))

@@ -5,13 +5,15 @@
     accelerate launch --config_file accelerate_configs/4gpu.yaml examples/flow_matching.py --data my_photos
 
 It shows random numbers. Training draws them from torch as usual. Evaluation draws them with tk.example_noise, so that
-its loss is the same on any number of processes and at every step. Samples go to pictures/.
+its loss is the same on any number of processes and at every step. Some samples go to pictures/, and
+those of the final model to samples.npy, which score_samples.py takes.
 """
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
@@ -19,7 +21,7 @@ from torch import Tensor, nn
 
 import trainkit as tk
 
-SAMPLES = 32
+SAMPLES_SHOWN = 32
 SAMPLING_STEPS = 20
 
 
@@ -30,9 +32,10 @@ class Options(tk.TrainOptions):
     epochs: float = tk.common("epochs", 10.0)
     lr: float = tk.option(3e-3, "peak learning rate, which a cosine takes to 0", above=0)
     width: int = tk.option(32, "channels at full resolution; a multiple of 4", low=4)
+    samples: int = tk.option(256, "images to generate at the end", low=1, free=True)
 
 
-SMOKE = dict(data="digits", image_size=8, epochs=6, width=16)
+SMOKE = dict(data="digits", image_size=8, epochs=6, width=16, samples=32)
 
 
 class Block(nn.Module):
@@ -88,11 +91,11 @@ def evaluate(run: tk.Run, net: nn.Module, batches: Iterable[tk.Batch]) -> dict[s
 
 
 @torch.no_grad()
-def sample(net: nn.Module, side: int, device: torch.device) -> Tensor:
+def sample(net: nn.Module, count: int, side: int, device: torch.device) -> Tensor:
     """By Euler's method, as uint8."""
-    points = torch.randn(SAMPLES, 3, side, side, device=device)
+    points = torch.randn(count, 3, side, side, device=device)
     for step in range(SAMPLING_STEPS):
-        times = torch.full((SAMPLES,), step / SAMPLING_STEPS, device=device)
+        times = torch.full((count,), step / SAMPLING_STEPS, device=device)
         points = points + net(points, times) / SAMPLING_STEPS
     return (127.5 * (points + 1)).round().clamp(0, 255).byte()
 
@@ -136,9 +139,15 @@ def main(argv: list[str] | None = None) -> None:
         if batches := tk.evaluation_batches(run, val_loader):
             scores = evaluate(run, net, batches)
             tk.log_and_keep_best(run, scores, "loss", higher_is_better=False)
-            tk.log_picture(run, "samples", sample(net, options.image_size, accelerator.device))
+            tk.log_picture(run, "samples", sample(net, SAMPLES_SHOWN, options.image_size, accelerator.device))
         tk.end_step(run, lr=lr)
 
+    # Samples of the final model
+    if accelerator.is_main_process:
+        torch.manual_seed(options.eval_seed)
+        counts = [len(part) for part in torch.arange(options.samples).split(options.batch_size)]
+        images = torch.cat([sample(model, count, options.image_size, accelerator.device).cpu() for count in counts])
+        np.save(run.folder / "samples.npy", images.permute(0, 2, 3, 1).contiguous())
     tk.finish_run(run)
 
 

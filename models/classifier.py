@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.imagegpt import nearest_colours
+from models.pixels import check_pixels
 
 __all__ = ["Classifier", "Preprocessing"]
 
@@ -72,6 +73,7 @@ class Classifier(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         """(b, 3, square or side, the same) pixels in [0, 255], or their (b, d) features -> (b, k) logits."""
         if inputs.ndim == 4:
+            check_pixels(inputs)
             return self._logits(inputs)
         pairs = zip(self.heads, inputs.split([head.weight.shape[1] for head in self.heads], 1), strict=True)
         return torch.stack([F.linear(part, head.weight.flatten(1), head.bias) for head, part in pairs]).mean(0)
@@ -80,8 +82,12 @@ class Classifier(nn.Module):
         """A saved model keeps its logits for these, and loading compares them."""
         return (self._example().byte(),)
 
-    def features(self, images: Tensor) -> Tensor:
-        """(b, d): what the head reads."""
+    def features(self, images: Tensor, whole: bool = False) -> Tensor:
+        """(b, d): what the head reads. With `whole`, images of any size are resized, and none of them is cut off."""
+        check_pixels(images)
+        if whole:
+            side = self.preprocessing.side
+            images = F.interpolate(images.float(), side, mode="bicubic", antialias=True).clamp(0, 255)
         calls, _ = self._watch(self.heads, images)
         return torch.cat([inputs for _, inputs, _ in calls], 1).float()
 

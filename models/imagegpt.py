@@ -13,7 +13,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from models.pixels import to_pixels
+from models.pixels import check_pixels, to_pixels
 from models.sampling import KVCache, draw, keep_top_k
 
 __all__ = ["MASKED_SHARE", "ImageGPT", "ImageGPTConfig"]
@@ -42,6 +42,7 @@ class ImageGPTConfig:
 
 def nearest_colours(images: Tensor, palette: Tensor) -> Tensor:
     """(b, 3, side, side) pixels in [0, 255], and (k, 3) colours in [-1, 1] -> (b, t) tokens."""
+    check_pixels(images)
     all_pixels = rearrange(images, "b c y x -> (b y x) c")
     tokens = []
     for pixels in all_pixels.split(2**24 // len(palette)):  # in parts, which bounds the memory

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim.adamw import adamw
 
 __all__ = ["Muon", "MuonAdamW", "held_then_linear"]
@@ -52,6 +51,8 @@ def _orthogonalise_in_place(banks: list[Tensor], rounds: int = ROUNDS) -> None:
 
 def _orthogonalise_sharded(shards: Any) -> Tensor:
     """That takes a whole matrix, so each process gathers one at a time, and keeps its own rows."""
+    from torch.distributed.tensor import distribute_tensor  # slow to import
+
     whole = shards.full_tensor()
     _orthogonalise_in_place([whole], TRANSFORMER_ROUNDS)
     return distribute_tensor(whole, shards.device_mesh, shards.placements, src_data_rank=None).clone()
@@ -119,7 +120,7 @@ class MuonAdamW(torch.optim.Optimizer):
         torch._foreach_mul_(velocities, group["momentum"])
         torch._foreach_add_(velocities, gradients)
         directions = list(torch._foreach_add(gradients, velocities, alpha=group["momentum"]))
-        if isinstance(directions[0], DTensor):
+        if hasattr(directions[0], "placements"):  # a DTensor
             directions = list(map(_orthogonalise_sharded, directions))
         else:
             _orthogonalise_in_place(directions, TRANSFORMER_ROUNDS)

@@ -1,13 +1,12 @@
 """Between a network's range of values and an image file's."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-__all__ = ["psnr", "squared_errors", "ssim", "to_pixels"]
+__all__ = ["check_pixels", "psnr", "squared_errors", "ssim", "to_pixels"]
 
 
 def to_pixels(images: Tensor) -> Tensor:
@@ -15,16 +14,17 @@ def to_pixels(images: Tensor) -> Tensor:
     return (127.5 * (images.float() + 1)).round().clamp(0, 255).byte()
 
 
-def warn_if_not_bytes(model: nn.Module, images: Tensor) -> None:
-    """For a model that takes pixels in [0, 255]. Looking waits for the device, so training looks only once."""
+def check_pixels(images: Tensor) -> None:
+    """Refuse floats that are not in [0, 255], as those in [0, 1] and normalised ones are."""
     if not images.is_floating_point() or images.is_meta or torch.compiler.is_compiling():
         return
-    if model.training and getattr(model, "has_seen_floats", False):
-        return
-    vars(model)["has_seen_floats"] = True
-    if 0 < images.abs().max() < 3:  # normalised images are within that too
-        fault = f"{type(model).__name__} takes pixels in [0, 255], and these are all below 3, so its answer is nonsense"
-        warnings.warn(f"{fault}: pass uint8 images, or 255 times floats in [0, 1], not normalised", stacklevel=2)
+    brightest = images.detach().abs().max()
+    are_pixels = (brightest == 0) | ~(brightest < 3)
+    problem = "this model takes pixels in [0, 255], and these are all below 3: pass uint8, or 255 times [0, 1]"
+    if torch.is_grad_enabled() and not images.is_cpu:
+        torch._assert_async(are_pixels, problem)  # so that training does not wait for the device
+    elif not are_pixels:
+        raise ValueError(problem)
 
 
 def squared_errors(images: Tensor, targets: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.pixels import warn_if_not_bytes
+from models.pixels import check_pixels
 
 __all__ = ["ResNet", "ResNetConfig"]
 
@@ -124,7 +124,7 @@ class ResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(b, 3, h, w) pixels in [0, 255], of any dtype -> (b, classes) logits."""
-        warn_if_not_bytes(self, images)
+        check_pixels(images)
         x = self.bn1(self.conv1((images - self.mean) / self.std))
         x = self.maxpool(x).relu()  # the same as pooling after the ReLU, on a quarter of the values
         x = self.layer1(x)  # (b, width, s, s), where s is the side after the stem

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.pixels import warn_if_not_bytes
+from models.pixels import check_pixels
 from models.resnet import norm_layer
 
 __all__ = ["MIN_SIDE", "MUON_RATE", "STEM_SHARE", "SpeedNet", "SpeedNetConfig", "parameter_groups"]
@@ -102,7 +102,7 @@ class SpeedNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(b, 3, h, w) pixels in [0, 255], of any dtype -> (b, classes) logits."""
-        warn_if_not_bytes(self, images)
+        check_pixels(images)
         bias = self.stem_bias.detach() if self.stem_frozen else self.stem_bias
         x = self.groups(F.gelu(F.conv2d((images - self.mean) / self.std, self.stem_weight, bias)))
         logits = self.fc(F.max_pool2d(x, x.shape[2:]).flatten(1)) / self.fc.in_features

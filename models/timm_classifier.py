@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from models.pixels import warn_if_not_bytes
+from models.pixels import check_pixels
 
 __all__ = ["TimmClassifier", "TimmClassifierConfig"]
 
@@ -44,7 +44,7 @@ class TimmClassifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(b, 3, h, w) pixels in [0, 255], of any dtype -> (b, classes) logits."""
-        warn_if_not_bytes(self, images)
+        check_pixels(images)
         pixels = (images - self.mean) / self.std
         # On a CPU, strided 1x1 convolutions can get wrong gradients with channels last: see Shortcut in resnet.py.
         return self.network(pixels.contiguous() if pixels.is_cpu else pixels)

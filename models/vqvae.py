@@ -14,7 +14,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from models.light_vqvae import light_decoder, light_encoder
-from models.pixels import to_pixels
+from models.pixels import check_pixels, to_pixels
 from models.quantiser import Quantised, Quantiser, VQVAEConfig
 
 __all__ = ["VQVAE"]
@@ -154,6 +154,7 @@ class VQVAE(nn.Module):
 
     def features(self, images: Tensor) -> Tensor:
         """(b, 3, side, side) pixels in [0, 255], of any dtype -> (b, z, p, p)."""
+        check_pixels(images)
         if images.device.type != "cpu":
             images = images.contiguous()  # a GPU's group norm would convert channels-last back in every layer
         return self.quant_conv(self.encoder(images / 127.5 - 1))

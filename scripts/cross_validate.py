@@ -13,20 +13,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from accelerate import Accelerator
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, cross_val_predict
 from torch import Tensor
 
 import trainkit as tk
 from trainkit import option
 from trainkit.tasks.classification import (
-    INVERSE_PENALTY,
+    FeatureSet,
     backbone_fingerprint,
     build_classifier,
     class_figures,
     feature_sets,
     names_of,
+    regression,
     starting_model,
     write_csv,
 )
@@ -51,18 +51,19 @@ def check_labels_are_new(options: Options, model_classes: tuple[str, ...], data_
         )
 
 
-def held_out_chances(features: Tensor, labels: Tensor, groups: np.ndarray | None, options: Options) -> Tensor:
-    """(images, the classes that have any)."""
-    features = features.double() - features.double().mean(0)
-    features /= features.var(0, correction=0).sum().sqrt().clamp(min=1e-12)
+def held_out_chances(examples: FeatureSet, classes: int, groups: np.ndarray | None, options: Options) -> Tensor:
+    """(images, classes) on the CPU."""
+    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold  # slow to import
+
     kind = StratifiedKFold if groups is None else StratifiedGroupKFold
-    folds = kind(options.folds, shuffle=True, random_state=options.seed % 2**32)
-    head = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000)
+    labels = examples.labels.cpu()
     with tk.blame(f"the images cannot be cut into --folds {options.folds}", ValueError):
-        chances = cross_val_predict(
-            head, features.numpy(), labels.numpy(), groups=groups, cv=folds, method="predict_proba"
-        )
-    return torch.from_numpy(chances)
+        folds = list(kind(options.folds, shuffle=True, random_state=options.seed % 2**32).split(labels, labels, groups))
+    chances = torch.zeros(len(labels), classes, dtype=torch.float64)
+    for fitted, held in folds:
+        weight, bias = regression(examples.subset(torch.from_numpy(fitted)), classes, has_bias=True, balanced=False)
+        chances[held] = F.linear(examples.features[held].cpu(), weight, bias).double().softmax(1)
+    return chances
 
 
 def plot_suspects(sets: list[tk.ImageSet], rows: list[int], captions: list[list[str]], path: Path) -> None:
@@ -87,14 +88,15 @@ def main(argv: list[str] | None = None) -> None:
     outputs = ("results.json", "suspects.csv", "suspects.png")
     folder = tk.claim_output(accelerator, options, outputs, tk.digest(fingerprints))
     parts = feature_sets(accelerator, options, model, replace(data, val=sets[1]), sets[0])
-    features = torch.cat([part.features for part in parts]).cpu()
-    labels = torch.cat([part.labels for part in parts]).cpu()
+    features = torch.cat([part.features for part in parts])
+    labels = torch.cat([part.labels for part in parts])
+    examples = FeatureSet(features, labels, torch.arange(len(labels), device=labels.device))
+    labels = labels.cpu()
     known = [each.groups[each.rows] for each in sets if each.groups is not None]
     groups = np.concatenate(known) if known else None
 
     # The folds
-    chances = torch.zeros(len(labels), len(data.classes), dtype=torch.float64)
-    chances[:, labels.unique()] = tk.on_main(accelerator, held_out_chances, features, labels, groups, options)
+    chances = tk.on_main(accelerator, held_out_chances, examples, len(data.classes), groups, options)
     confidences, predictions = chances.max(1)
     of_label = chances[torch.arange(len(labels)), labels]
 

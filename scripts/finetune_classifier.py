@@ -11,10 +11,9 @@ The run's model/ folder loads in transformers' pipeline, and the same command re
 has the results.
 """
 
-import json
 import math
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -22,12 +21,13 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
-from torchvision.transforms import v2
 
 import trainkit as tk
 from models.classifier import Classifier
 from trainkit import common, option
 from trainkit.tasks.classification import (
+    WINDOW_NOISE,
+    add_pixel_head,
     backbone_fingerprint,
     build_classifier,
     class_weights,
@@ -43,14 +43,14 @@ from trainkit.tasks.classification import (
     open_pretrained,
     own_base,
     predict,
-    random_window,
+    pretraining_loss,
+    random_windows,
     resized_crops,
     score,
     some_of_each,
     starting_model,
 )
 from trainkit.tasks.imagegpt import check_palette
-from trainkit.tasks.imagegpt_classifier import add_pixel_head, pretraining_loss
 
 # Shares of a typical weight: Adam moves a weight by about the learning rate, and one model's are 15 times another's.
 HEAD_RATE = 5e-3
@@ -181,17 +181,15 @@ def losses_of(logits: Tensor, targets: Tensor, smoothing: float, several: bool) 
 
 @torch.random.fork_rng([])
 def augment(options: Options, images: Tensor, targets: Tensor, side: int, step: int, first: int) -> list[Tensor]:
-    """torchvision draws from the global stream, so that is seeded from each image's place in the whole batch."""
-    windows = []
-    states = []
-    for place in range(first, first + len(images)):
-        torch.default_generator.manual_seed(tk.derive_seed(options.seed, "augment", step, place))
-        windows.append(random_window(images.shape[-1], options.crop_scale, options.flip))
-        states.append(torch.get_rng_state())
+    """Each image's change follows from the step and from its place in the whole batch, of which `first` is its own."""
+    noise = torch.rand(options.batch_size, WINDOW_NOISE, generator=tk.generator(options.seed, "crops", step))
+    windows = random_windows(noise[first : first + len(images)], images.shape[-1], options.crop_scale, options.flip)
     images = resized_crops(images, windows, side)
     if options.rand_augment:
-        for row, state in enumerate(states):  # each image gets its own operations
-            torch.set_rng_state(state)
+        from torchvision.transforms import v2  # slow to import
+
+        for row in range(len(images)):  # torchvision draws each image's operations from the global stream
+            torch.default_generator.manual_seed(tk.derive_seed(options.seed, "augment", step, first + row))
             images[row] = v2.RandAugment(magnitude=options.rand_augment)(images[row])
     if options.mixup:
         torch.default_generator.manual_seed(tk.derive_seed(options.seed, "mixup", step))
@@ -331,9 +329,6 @@ def train(accelerator: Accelerator, options: Options) -> None:
         tk.end_step(run, lr=lr, epoch=step / steps_per_epoch)  # logs, saves and stops, each when it is due
 
     tk.finish_run(run, **{name: value for name, value in run.state.items() if name != "rates"})
-    best = json.loads((run.folder / "best" / "score.json").read_text())
-    if best["step"] == 0:
-        tk.say(f"training did not beat the head alone, so {run.folder / 'best'} is that: {metric} {best[metric]:.4g}")
 
 
 def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
@@ -343,10 +338,11 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     source = open_pretrained(str(saved), options.image_size)
     model = build_classifier(source).to(accelerator.device)
     fingerprints = {"model": tk.model_fingerprint(model)}
+    link = tk.link_to_model(accelerator, options, saved)
     matrix = None
     if options.predict:
         reading: dict[str, Any] = dict(white=options.white_level, bands=options.bands, where=options.where)
-        images = tk.load_unlabelled(options.predict, **source.framing, **reading)
+        images = replace(tk.load_unlabelled(options.predict, **source.framing, **reading), skips_unreadable=True)
     else:
         data = tk.load_data(accelerator, request, training=False, labels_if_any=True, **source.framing)
         if gives_several(model):
@@ -355,15 +351,16 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
         else:
             images = images_to_score(data, source.classes)
         fingerprints["data"] = data.fingerprint
-    images = tk.drop_unreadable(accelerator, options, images)
+        images = tk.drop_unreadable(accelerator, options, images)
     loader = accelerator.prepare(tk.eval_loader(accelerator, images, options.val_batch_size, options.workers))
 
-    results: dict[str, Any] = {"examples": len(images)}
+    results: dict[str, Any]
     if options.predict:
-        predict(accelerator, model, loader, images, folder / "predictions.csv")
+        images = predict(accelerator, model, loader, images, folder / "predictions.csv", options.max_bad_share)
+        results = {"examples": len(images)}
     else:
         results = score(accelerator, model, loader, images, matrix, folder)
-    tk.finish_job(accelerator, options, folder, results | images.bad.counts(), **fingerprints)
+    tk.finish_job(accelerator, options, folder, results | images.bad.counts(), link=link, **fingerprints)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -5,6 +5,7 @@
     python scripts/meta_train_score.py -l runs/NAME --meta-test --tasks 10 --train-shots 1
     python scripts/meta_train_score.py -l runs/NAME --forgetting
     python scripts/meta_train_score.py -l runs/NAME --data other_photos
+    python scripts/meta_train_score.py -l runs/NAME --support few_examples --predict new_photos
     accelerate launch --config_file accelerate_configs/4gpu.yaml scripts/meta_train_score.py -l runs/NAME
 
 Beside the meta-test score it shows meta-overfitting. The run may be one of train_meta.py or of the authors' trainer.
@@ -13,7 +14,7 @@ its evaluations/. docs/meta.md has the results.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,11 @@ from tqdm import tqdm
 import trainkit as tk
 from models.meta import MetaConfig
 from trainkit import common, option
+from trainkit.tasks.classification import read_part, write_predictions
 from trainkit.tasks.meta import (
     AS_OPTIONS,
     IGNORED,
+    QUERIES,
     Pool,
     Recipe,
     SavedRun,
@@ -35,8 +38,11 @@ from trainkit.tasks.meta import (
     build_learner,
     counts_that_fit,
     draw_episodes,
+    examples_in,
+    few_shot_logits,
     is_data_of,
     learner_class,
+    learner_framing,
     learner_of_run,
     overridden,
     overrules_folder,
@@ -48,6 +54,7 @@ from trainkit.tasks.meta import (
     scores_along,
     split_classes,
     summarise,
+    teach,
     typed,
 )
 
@@ -71,6 +78,8 @@ class Options(tk.DataOptions):
     meta_train_classes: list[str] = option([], "names, or a file of them; by default the run's")
     meta_test_classes: list[str] = option([], "the same for the meta-test classes")
     new_classes: bool | None = option(None, "take the classes of --data as unseen, though they have the run's names")
+    support: str | None = option(None, "for --predict: a folder with a folder of examples for each class")
+    predict: str | None = option(None, "score nothing: classify this folder's images into a CSV")
     allow_unfinished: bool = option(False, "score the newest checkpoint of a run that has not ended")
     batch_size: int | None = option(None, "episodes per batch, over all processes", "--eval-batch-size", low=1)
     grad_accum: int | None = option(None, "micro-batches that a batch is cut into", "--num-bites", low=1)
@@ -210,6 +219,35 @@ def plot_by_task(results: dict[str, Any], path: Path) -> None:
     tk.plot_lines(lines, "task's place in the episode", shown, path)
 
 
+def predict(accelerator: Accelerator, options: Options, net: nn.Module, config: MetaConfig, run: Path) -> None:
+    if not (options.support and options.predict):
+        raise tk.UserError("--predict DIR and --support DIR go together: the second has a folder for each class")
+    for name in ("data", "episodes", "meta_test", "forgetting", *CHANGEABLE):
+        if tk.was_typed(options, name):
+            raise tk.UserError(f"{tk.flag(name)} is for scoring episodes, and not for --predict: leave it out")
+    framing = learner_framing(config, tk.read_record(run))
+    taught = teach(net, config, examples_in(options.support), framing)
+    images = tk.load_unlabelled(options.predict, framing.side, white=framing.white, where=options.where)
+    images = replace(images, framing=framing, skips_unreadable=True)
+    fingerprint = tk.model_fingerprint(net)
+    inputs = tk.digest(
+        fingerprint, *(Path(each).resolve() for each in (options.support, options.predict)), options.where
+    )
+    folder = run / "evaluations" / f"{tk.as_word(options.predict)}-{inputs[:8]}"
+    tk.on_main(accelerator, tk.claim_folder, folder, ())
+
+    rows = []
+    for batch in accelerator.prepare(tk.eval_loader(accelerator, images, options.batch_size or QUERIES)):
+        with accelerator.autocast():
+            logits = few_shot_logits(taught, batch.images).contiguous()
+        rows.append([each.cpu() for each in accelerator.gather_for_metrics((batch.indices, logits))])
+    positions, logits = map(torch.cat, zip(*rows, strict=True))
+    images = read_part(images, positions, options.max_bad_share)
+    confidences, predictions = logits[positions >= 0].softmax(1).max(1)
+    write_predictions(folder / "predictions.csv", images, taught.classes, predictions, confidences)
+    tk.finish_job(accelerator, options, folder, {"examples": len(images)} | images.bad.counts(), model=fingerprint)
+
+
 def main(argv: list[str] | None = None) -> None:
     # Set-up, and the run
     options = tk.parse_options(Options, dict(episodes=64, meta_test=True), argv=argv)
@@ -228,11 +266,17 @@ def main(argv: list[str] | None = None) -> None:
     else:
         raise tk.UserError("give -l: the folder of the run to score")
 
+    is_finished = (folder / "results.json").exists()
+    link = tk.link_to_model(accelerator, options, folder if is_finished else None)
+
     # The learner
     merged = scoring_config(options, saved.config)
     config = typed(tk.config_class(kind, MetaConfig), merged)
     recipe = typed(Recipe, merged)
     net = build_learner(config, saved.weights, kind).to(accelerator.device).eval()
+    if options.predict or options.support:
+        predict(accelerator, options, net, config, folder)
+        return
     episodes = options.episodes or recipe.eval_iters * recipe.eval_batch_size
     batch_size = options.batch_size or recipe.eval_batch_size
     micro_batch = math.ceil(batch_size / (options.grad_accum or recipe.num_bites))
@@ -288,7 +332,7 @@ def main(argv: list[str] | None = None) -> None:
     if pool:
         results |= (pool.data.train.bad | pool.data.val.bad).counts()
     name = "meta_train_scores.json" if is_own_data else "results.json"
-    tk.finish_job(accelerator, options, folder, results | settings, name, **fingerprints)
+    tk.finish_job(accelerator, options, folder, results | settings, name, link, **fingerprints)
 
 
 if __name__ == "__main__":

@@ -13,17 +13,16 @@ to win; docs/imagegpt.md has the results.
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from PIL.Image import Resampling
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 from tqdm import tqdm
 
 import trainkit as tk
 from models.imagegpt import ImageGPT
+from models.logistic import fit_logistic
 from trainkit import option
 from trainkit.tasks.imagegpt import check_palette, model_to_use
 
@@ -62,6 +61,7 @@ def main(argv: list[str] | None = None) -> None:
     tk.start_job(accelerator, options)
     kind = tk.load_class(options.model_class, ImageGPT)
     model = model_to_use(options.model, options.smoke, kind)
+    link = tk.link_to_model(accelerator, options, options.model)
     if options.untrained:
         model = kind(model.config, model.palette).eval()
     model.to(accelerator.device)
@@ -91,13 +91,21 @@ def main(argv: list[str] | None = None) -> None:
     layers = list(range(accelerator.process_index, model.config.n_layers + 1, accelerator.num_processes))
     train, train_labels = extract(accelerator, options, model, train_images, layers)
     test, test_labels = extract(accelerator, options, model, test_images, layers)
+    limits: dict = dict(iterations=options.iterations, tolerance=1e-6)
     scores = []
     for place, layer in enumerate(layers):
-        features = train[:, place].double()
-        probe = make_pipeline(StandardScaler(), LogisticRegression(C=1 / options.l2, max_iter=options.iterations))
-        probe.fit(features[fitted].numpy(), train_labels[fitted].numpy())
-        held_out = probe.score(features[held].numpy(), train_labels[held].numpy())
-        correct = probe.predict(test[:, place].double().numpy()) == test_labels.numpy()
+        features = train[:, place].to(accelerator.device)
+        deviation, mean = torch.std_mean(features[fitted], 0, correction=0)
+        deviation = deviation.where(deviation > 1e-7, 1)
+        inputs = (features[fitted] - mean) / deviation
+        targets = train_labels[fitted].to(accelerator.device)
+        weight, bias = fit_logistic(inputs, targets, len(data.classes), options.l2, **limits)
+        of_held, of_test = (
+            F.linear((each.to(accelerator.device) - mean) / deviation, weight, bias).argmax(1).cpu()
+            for each in (features[held], test[:, place])
+        )
+        held_out = (of_held == train_labels[held]).double().mean().item()
+        correct = (of_test == test_labels).numpy()
         scores.append((layer, held_out, correct))
 
     # Results
@@ -108,7 +116,7 @@ def main(argv: list[str] | None = None) -> None:
     results = tk.accuracy_scores(torch.tensor(answers[best]), torch.arange(len(test)), test_images)
     results |= {"best_layer": best, "held_out_by_layer": held_outs, "test_by_layer": tests}
     results |= (train_images.bad | test_images.bad).counts()
-    tk.finish_job(accelerator, options, folder, results, **fingerprints)
+    tk.finish_job(accelerator, options, folder, results, link=link, **fingerprints)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ It takes a fit of fit_triplane.py or of smoke_triplane.py. It writes orbit.gif, 
 train_triplane.py takes a --photo with transparency or on a plain background, or a folder of them.
 """
 
-import math
 import os
 from dataclasses import dataclass
 from functools import partial
@@ -27,9 +26,10 @@ from models.pixels import to_pixels
 from models.triplane.direct import Planes, PlanesConfig
 from models.triplane.model import Triplane
 from models.triplane.photo import PhotoToPlanes
-from models.triplane.stage import Stage
 from trainkit import option
 from trainkit.tasks.triplane import (
+    PHOTO_FACES,
+    PHOTO_RESOLUTION,
     SavedCameras,
     Scene,
     density_surface,
@@ -51,7 +51,7 @@ from trainkit.tasks.triplane import (
 )
 
 FUSED = dict(surface="fused", faces=30_000, texture_size=2048)  # the defaults that come with a fused surface
-OF_A_PHOTO = dict(image_size=128, mesh_resolution=96, faces=5000, texture_size=512)
+OF_A_PHOTO = dict(image_size=128, mesh_resolution=PHOTO_RESOLUTION, faces=PHOTO_FACES, texture_size=512)
 PHOTO_OPTIONS = ("azimuth", "elevation", "field_of_view", "keep_framing")
 MESH_OPTIONS = ("surface", "faces", "texture_size", "data")
 
@@ -164,17 +164,6 @@ def read_photos(options: Options, model: PhotoToPlanes) -> tuple[dict[str, Tenso
     return photos, refusals
 
 
-def scene_from(options: Options, model: PhotoToPlanes, photo: Tensor) -> Scene:
-    elevation = model.config.elevation if options.elevation is None else math.radians(options.elevation)
-    distance = model.config.distance
-    if options.field_of_view:
-        distance = 1 / math.tan(math.radians(options.field_of_view) / 2)
-    azimuth = math.radians((options.azimuth or 0) - 90)  # the front is towards -y
-    sway = 0.5 if options.orbit == "sway" else math.pi
-    stage = Stage(distance=distance, elevation=elevation, azimuth=azimuth, sway=sway, view=1 / distance)
-    return scene_of_photo(model, photo, stage, is_aligned=options.azimuth is not None)
-
-
 def write_scene(
     accelerator: Accelerator, options: Options, scene: Scene, saved: SavedCameras | None, folder: Path
 ) -> dict:
@@ -234,7 +223,8 @@ def main(argv: list[str] | None = None) -> None:
     folder = tk.claim_output(accelerator, options, (*names, "results.json"), inputs)
     for name, photo in photos.items():
         tk.save_image(to_pixels(2 * photo[:3] - 1), folder / name / "photo.png")
-        scene = scene_from(options, model, photo.to(accelerator.device))
+        camera = options.azimuth, options.elevation, options.field_of_view
+        scene = scene_of_photo(model, photo.to(accelerator.device), *camera, full_turn=options.orbit != "sway")
         metrics = write_scene(accelerator, options, scene, None, folder / name)
         results |= {name: metrics} if name else metrics
     for refusal in refusals:

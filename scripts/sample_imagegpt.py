@@ -21,7 +21,7 @@ from tqdm import tqdm
 import trainkit as tk
 from models.imagegpt import ImageGPT
 from trainkit import option
-from trainkit.tasks.imagegpt import check_sampling, model_to_use
+from trainkit.tasks.imagegpt import check_can_sample, check_sampling, generate, model_to_use, rows_to_show
 from trainkit.tasks.samples import UNFINISHED, add_samples, finish_samples, resume_samples
 
 GRID_ROWS = 16
@@ -67,22 +67,18 @@ def main(argv: list[str] | None = None) -> None:
     tk.start_job(accelerator, options)
     kind = tk.load_class(options.model_class, ImageGPT)
     model = model_to_use(options.model, options.smoke, kind).to(accelerator.device)
-    if model.config.objective == "bert":
-        raise tk.UserError(f"{options.model} has the BERT objective, and cannot sample images: give a causal model")
-    if options.model and not model.lm_head.weight.any():
-        raise tk.UserError(
-            f"{options.model} cannot sample: first train its head, with pretrain_imagegpt.py --init-from"
-        )
+    if options.model:
+        check_can_sample(model, options.model)
     with accelerator.autocast():
         check_sampling(model)  # an edit can break the key-value cache
+    link = tk.link_to_model(accelerator, options, options.model)
     side = model.config.image_size
     each = options.samples
 
     # What to complete
     originals, endings = read_originals(options, model)
-    rows_shown = round(options.keep * side) if options.complete else 0
-    if rows_shown == side:
-        raise tk.UserError(f"--keep {options.keep} leaves none of the {side} rows to complete: lower it")
+    with tk.blame("--keep", tk.UserError):
+        rows_shown = rows_to_show(options.keep, side) if options.complete else 0
     prefixes = originals[:, : rows_shown * side]
     inputs = tk.digest(tk.model_fingerprint(model), prefixes.tolist(), endings)
     folder = tk.claim_output(accelerator, options, ("samples", "grid.png", "results.json", UNFINISHED), inputs)
@@ -93,13 +89,13 @@ def main(argv: list[str] | None = None) -> None:
     drawn = resume_samples(accelerator, folder, count, side, kept=GRID_ROWS * columns)
     loader = accelerator.prepare(tk.index_loader(accelerator, count, options.batch_size, first=drawn.done))
     for indices in tqdm(loader, unit="batch", leave=False, disable=not accelerator.is_main_process or None):
-        noise = tk.sample_noise(options.seed, indices.tolist(), side * side).to(accelerator.device)
         with accelerator.autocast():
-            tokens = model.sample(noise, prefixes[indices // each], options.temperature, options.top_k)
-        indices, images = accelerator.gather_for_metrics((indices, model.paint(tokens)))
-        for index, image in zip(indices.tolist(), images.cpu(), strict=True):
-            tk.save_image(image, folder / "samples" / f"{index:06}{endings[index // each]}.png")
-        add_samples(drawn, images)
+            images = generate(
+                model, prefixes[indices // each], indices, options.seed, options.temperature, options.top_k
+            )
+        indices, images = accelerator.gather_for_metrics((indices, images))
+        paths = [folder / "samples" / f"{index:06}{endings[index // each]}.png" for index in indices.tolist()]
+        add_samples(drawn, images, paths)
 
     # The grid
     grid = finish_samples(drawn, GRID_ROWS * columns)
@@ -107,7 +103,7 @@ def main(argv: list[str] | None = None) -> None:
         grid = beside_originals(model.paint(originals[:GRID_ROWS]).cpu(), rows_shown, grid)
         columns += 2
     tk.save_grid(grid, folder / "grid.png", columns)
-    tk.finish_job(accelerator, options, folder, {"examples": count}, model=inputs)
+    tk.finish_job(accelerator, options, folder, {"examples": count}, link=link, model=inputs)
 
 
 if __name__ == "__main__":

@@ -21,19 +21,21 @@ from torch import Tensor
 from tqdm import tqdm
 
 import trainkit as tk
-from models.var import VAR, VARConfig
-from models.var_sampling import Sampling, kept_tokens, sample
+from models.var import VAR
+from models.var_sampling import Sampling
 from models.vqvae import VQVAE
 from trainkit import option
 from trainkit.tasks.samples import UNFINISHED, add_samples, finish_samples, resume_samples
 from trainkit.tasks.var import (
-    SMOKE_TOKENIZER,
+    BATCH,
     check_codes,
     check_sampling,
-    find_tokenizer,
+    generate,
     is_training_checkpoint,
-    load_var,
+    parse_labels,
     stored_sampling,
+    tokens_to_keep,
+    var_and_tokenizer,
 )
 
 GRID_IMAGES = 100
@@ -93,33 +95,11 @@ def read_options(argv: list[str] | None) -> Options:
 
 def load_models(options: Options) -> tuple[VAR, VQVAE]:
     kind = tk.load_class(options.model_class, VAR)
-    if options.model:
-        model = load_var(options.model, kind)
-    elif options.smoke:
-        tk.say("note: --smoke without --model uses an untrained model")
-        sizes = {name: getattr(SMOKE_TOKENIZER, name) for name in ("patch_nums", "vocab_size", "z_channels")}
-        model = kind(tk.config_class(kind, VARConfig)(10, depth=2, embed_dim=128, num_heads=2, **sizes))
-    else:
-        raise tk.UserError("give --model: a run of train_var.py, var_d16.pth or ar-ckpt-last.pth")
-
     tokenizer_kind = tk.load_class(options.tokenizer_class, VQVAE)
-    vae = find_tokenizer(options.vae, options.model, model.config.patch_nums, options.smoke, tokenizer_kind)
-    needed = model.config.vocab_size, model.config.z_channels
-    found = vae.config.vocab_size, vae.config.z_channels
-    if needed != found:
-        raise tk.UserError(f"the model needs a codebook of {needed}, and the tokenizer has {found}: give its --vae")
+    model, vae = var_and_tokenizer(options.model, options.vae, options.smoke, kind, tokenizer_kind)
     if options.model and options.vae:
         check_codes(vae, options.model)
     return model, vae
-
-
-def parse_labels(words: list[str], names: tuple[str, ...]) -> list[int]:
-    """A class's name wins over a number. "No class" is -1."""
-    known = {"none": -1, "-1": -1} | {str(index): index for index in range(len(names))}
-    known |= {name: index for index, name in enumerate(names)}
-    if unknown := [word for word in words if word not in known]:
-        raise tk.UserError(f"--classes {unknown[0]}: give a name such as {names[0]}, 0 to {len(names) - 1}, or none")
-    return [known[word] for word in words] or list(range(len(names)))
 
 
 def choose_classes(options: Options, model: VAR) -> tuple[list[int], tuple[str, ...]]:
@@ -139,7 +119,8 @@ def choose_classes(options: Options, model: VAR) -> tuple[list[int], tuple[str, 
         raise tk.UserError(f"--trained-classes is {trained}, and the model has room for 1 to {count}")
     names = (*own_names, *map(str, range(len(own_names), count)))
 
-    labels = parse_labels(options.classes, names)
+    with tk.blame("--classes", tk.UserError):
+        labels = parse_labels(options.classes, names)
     if not options.classes:
         labels = [-1] if options.inpaint else labels[:trained]
     drawn = labels[: options.samples]
@@ -153,29 +134,18 @@ def choose_classes(options: Options, model: VAR) -> tuple[list[int], tuple[str, 
     return labels, (*names, "none")
 
 
-def part_to_keep(options: Options, side: int) -> Tensor:
-    """(side, side), true outside --box or --mask."""
-    if options.mask:
-        masks = tk.load_unlabelled(options.mask, side)
-        if len(masks) != 1:
-            raise tk.UserError(f"--mask {options.mask} holds {len(masks)} images: give one file")
-        keep = masks.sample(1)[0].float().mean(0) < 127.5
-    else:
-        left, top, right, bottom = (round(edge * side) for edge in options.box)
-        keep = torch.ones(side, side, dtype=torch.bool)
-        keep[top:bottom, left:right] = False
-    if keep.all():
-        raise tk.UserError(f"the part to repaint covers none of the {side}x{side} tokens: make it larger")
-    return keep
-
-
 @torch.no_grad()
 def read_originals(options: Options, vae: VQVAE, device: torch.device) -> tuple[Tensor | None, list[str]]:
     """See Plan."""
     if not options.inpaint:
         return None, [""]
-    scales = vae.config.patch_nums
-    kept = kept_tokens(part_to_keep(options, scales[-1]), scales).to(device)
+    mask = None
+    if options.mask:
+        masks = tk.load_unlabelled(options.mask, 1).items
+        if len(masks) > 1:
+            raise tk.UserError(f"--mask {options.mask} holds {len(masks)} images: give one file")
+        mask = masks[0]
+    kept = tokens_to_keep(vae, options.box, mask).to(device)
     record = tk.read_record(options.model)
     files = tk.load_unlabelled(options.inpaint, vae.config.image_size, white=record.white_level, bands=record.bands)
     batches = (files.take(some, torch.zeros(len(some), 2)) for some in torch.arange(len(files)).split(16))
@@ -198,22 +168,20 @@ def draw(
     def class_of(index: int) -> str:
         return plan.names[plan.labels[index % each % len(plan.labels)]]
 
-    batch_size = options.batch_size or 32 * accelerator.num_processes
+    def path_of(index: int) -> Path:
+        return folder / "samples" / tk.folder_name(class_of(index)) / f"{index:06}{plan.endings[index // each]}.png"
+
+    batch_size = options.batch_size or BATCH * accelerator.num_processes
     npz = folder / "samples.npz" if "npz" in options.save else None
     drawn = resume_samples(accelerator, folder, count, vae.config.image_size, kept=count if npz else GRID_IMAGES)
     loader = accelerator.prepare(tk.index_loader(accelerator, count, batch_size, first=drawn.done))
     for indices in tqdm(loader, unit="batch", leave=False, disable=not accelerator.is_main_process or None):
-        streams = [tk.generator(options.seed, "sample", index) for index in indices.tolist()]
+        labels = cycle[indices % each % len(cycle)]
         given = None if plan.given is None else plan.given[indices // each]
         with accelerator.autocast():
-            _, f_hat = sample(model, vae.quantize, cycle[indices % each % len(cycle)], streams, settings, given)
-            images = vae.paint(f_hat).contiguous()
+            images = generate(model, vae, labels, indices, options.seed, settings, given)
         indices, images = accelerator.gather_for_metrics((indices, images))
-        if "png" in options.save:
-            for index, image in zip(indices.tolist(), images.cpu(), strict=True):
-                name = f"{index:06}{plan.endings[index // each]}.png"
-                tk.save_image(image, folder / "samples" / tk.folder_name(class_of(index)) / name)
-        add_samples(drawn, images)
+        add_samples(drawn, images, list(map(path_of, indices.tolist())) if "png" in options.save else [])
 
     shown = finish_samples(drawn, GRID_IMAGES, npz)
     captions = [[class_of(index) + plan.endings[index // each].replace("-", ": ", 1)] for index in range(len(shown))]
@@ -235,6 +203,7 @@ def main(argv: list[str] | None = None) -> None:
     given_tokens = None if plan.given is None else plan.given.tolist()
     inputs = tk.digest(tk.model_fingerprint(model, vae), given_tokens, plan.endings)
     results = {"examples": options.samples * len(plan.endings)}
+    link = tk.link_to_model(accelerator, options, options.model, save=None)
 
     # Sampling
     if len(options.cfg) == 1:
@@ -248,9 +217,11 @@ def main(argv: list[str] | None = None) -> None:
             if not tk.on_main(accelerator, done.exists):
                 draw(accelerator, options, model, vae, plan, guidance, folder / name)
                 settings = asdict(options) | {"cfg": guidance, "fingerprints": {"model": inputs}}
+                if link:
+                    settings["link"] = link | {"settings": link["settings"] | {"cfg": [guidance]}}
                 tk.on_main(accelerator, tk.write_json, done, results | {"settings": settings})
             tk.say(f"guidance {guidance:g}: {folder / name}")
-    tk.finish_job(accelerator, options, folder, results, model=inputs)
+    tk.finish_job(accelerator, options, folder, results, link=link, model=inputs)
 
 
 if __name__ == "__main__":

@@ -23,13 +23,14 @@ from torch import Tensor
 import trainkit as tk
 from models.distances import NEIGHBOURS, compare, frechet_distance, gaussian_of, nearest
 from trainkit import option
-from trainkit.tasks.classification import extract_features
+from trainkit.tasks.classification import extract_features, features_of_readable
 from trainkit.tasks.samples import (
     ARRAYS,
     NpzImages,
     feature_network,
     has_only_statistics,
     inception_score,
+    link_through_samples,
     read_samples,
     samples_fingerprint,
     stored_gaussian,
@@ -86,7 +87,7 @@ def real_images(accelerator: Accelerator, options: Options, side: int) -> tuple[
 
 def check_not_real(samples: tk.ImageSet, distances: Tensor, reference: Tensor) -> None:
     """A model may come near an image, but only a file that was copied has the same features."""
-    is_real = distances[:, 0] < 1e-3 * reference[:4096].std(0).norm().cpu()
+    is_real = distances[:, 0] < 3e-3 * reference[:4096].std(0).norm().cpu()
     if MOST_REAL < is_real.float().mean() < 1:  # all of them are a check of the metrics themselves
         example = samples.items[int(samples.rows[is_real.numpy()][0])]
         raise tk.UserError(
@@ -145,15 +146,20 @@ def main(argv: list[str] | None = None) -> None:
     folder = tk.claim_output(accelerator, options, ("results.json", "nearest.png"))
 
     def with_features(images: tk.ImageSet, name: str, key: object = None) -> tuple[tk.ImageSet, Tensor]:
-        workers = 0  # an .npz is one open file
-        if not isinstance(images.items, NpzImages):
-            images = tk.drop_unreadable(accelerator, options, images)
-            workers = options.workers
+        tk.say(f"{name}: {len(images):,} of {side}x{side}")
+        workers = 0 if isinstance(images.items, NpzImages) else options.workers  # an .npz is one open file
+        loading = options.batch_size, workers
+        if key is None:
+            images, features = features_of_readable(
+                accelerator, network.extractor, images, *loading, options.max_bad_share
+            )
+        else:
+            if not isinstance(images.items, NpzImages):
+                images = tk.drop_unreadable(accelerator, options, images)
+            features = extract_features(accelerator, network.extractor, images, *loading, key)
         if len(images) <= NEIGHBOURS:
             raise tk.UserError(f"there are {len(images)} {name}, and the metrics need at least {NEIGHBOURS + 1}")
-        tk.say(f"{name}: {len(images):,} of {side}x{side}")
-        features = extract_features(accelerator, network.extractor, images, options.batch_size, workers, key)
-        if not features.isfinite().all():
+        if not features.sum(1).isfinite().all():
             raise tk.UserError(f"the features of the {name} are not finite: check the weights, or leave fp16 out")
         return images, features.to(device)
 
@@ -162,11 +168,13 @@ def main(argv: list[str] | None = None) -> None:
     samples, ours = with_features(samples, "samples")
     described: dict[str, Any] = tk.on_main(accelerator, inception_score, network.extractor, ours)
     described |= network.description | {"examples": len(samples), "image_size": side}
+    sizes = {"samples": len(samples), "image_size": side}
+    link = link_through_samples(options.samples, options, **sizes, feature_network=network.extractor.identity)
     described["fd_statistics"] = "the file's own" if gaussian else "the reference images'"
     if gaussian and reference is None:
         tk.say("note: the reference has only statistics, so fd is the only metric that uses it")
-        distance = {"fd": frechet_distance(gaussian_of(ours), gaussian)}
-        tk.finish_job(accelerator, options, folder, distance | described | samples.bad.counts(), **fingerprints)
+        distance = {"fd": frechet_distance(gaussian_of(ours), gaussian)} | described | samples.bad.counts()
+        tk.finish_job(accelerator, options, folder, distance, link=link, **fingerprints)
         return
     if (options.reference_images or len(reference)) < len(reference):
         tk.say("note: with --reference-images, nearest.png misses any copy of the images that are left out")
@@ -194,7 +202,8 @@ def main(argv: list[str] | None = None) -> None:
         baseline |= tk.on_main(accelerator, inception_score, network.extractor, real)
         results |= {f"real_{name}": value for name, value in baseline.items()}
     tk.on_main(accelerator, plot_nearest, samples, reference, distances, positions, folder / "nearest.png")
-    tk.finish_job(accelerator, options, folder, results | (samples.bad | reference.bad).counts(), **fingerprints)
+    results |= (samples.bad | reference.bad).counts()
+    tk.finish_job(accelerator, options, folder, results, link=link, **fingerprints)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ a stopped run. --smoke passes 80% on handwritten digits in seconds; docs/cifar.m
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -33,6 +33,8 @@ from trainkit.tasks.classification import (
     channel_statistics,
     images_to_score,
     plot_confusion,
+    read_part,
+    save_timm_classifier,
     shifted_views,
     write_predictions,
 )
@@ -199,6 +201,8 @@ def train(accelerator: Accelerator, options: Options) -> None:
 
     # The run folder, and any checkpoint in it
     run = tk.claim_run(accelerator, options, model, data.train, data, flip=options.flip, sources=sources)
+    if options.model:
+        run.save_model = save_timm_classifier
     net, optimizer, val_loader = accelerator.prepare(model, optimizer, val_loader)
     tk.resume(run, net)
 
@@ -242,25 +246,27 @@ def evaluate_saved(accelerator: Accelerator, options: Options) -> None:
     classes = model.config.classes
     side = model.config.image_size
     fingerprints = {"model": tk.model_fingerprint(model)}
+    link = tk.link_to_model(accelerator, options, saved)
     if options.predict:
         reading: dict[str, Any] = dict(white=options.white_level, bands=options.bands, where=options.where)
-        images = tk.load_unlabelled(options.predict, side, **reading)
+        images = replace(tk.load_unlabelled(options.predict, side, **reading), skips_unreadable=True)
     else:
         data = tk.load_data(accelerator, request, side, training=False, labels_if_any=True)
-        images = images_to_score(data, classes)
+        images = tk.drop_unreadable(accelerator, options, images_to_score(data, classes))
         fingerprints["data"] = data.fingerprint
-    images = tk.drop_unreadable(accelerator, options, images)
     loader = tk.eval_loader(accelerator, images, options.val_batch_size, options.workers)
     net, loader = accelerator.prepare(model, loader)
 
     positions, labels, predictions, confidences, losses = classify(accelerator, net, loader, options.tta, options.flip)
     if options.predict:
-        write_predictions(folder / "predictions.csv", images, classes, predictions, confidences)
-        results: dict[str, Any] = {"examples": len(predictions)}
+        images = read_part(images, positions, options.max_bad_share)
+        is_read = positions >= 0
+        write_predictions(folder / "predictions.csv", images, classes, predictions[is_read], confidences[is_read])
+        results: dict[str, Any] = {"examples": len(images)}
     else:
         plot_confusion(labels, predictions, classes, folder / "confusion.png")
         results = score(images, positions, predictions == labels, losses)
-    tk.finish_job(accelerator, options, folder, results | images.bad.counts(), **fingerprints)
+    tk.finish_job(accelerator, options, folder, results | images.bad.counts(), link=link, **fingerprints)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -37,7 +37,8 @@ from trainkit.tasks.meta import (
     check_keys,
     counts_that_fit,
     draw_episodes,
-    episode_indices,
+    episode_draws,
+    episodes_from,
     learner_class,
     name_in_config,
     options_in,
@@ -284,7 +285,7 @@ def main(argv: list[str] | None = None) -> None:
     log_rates = [parameter for name, parameter in model.named_parameters() if name.endswith("inner_log_lr")]
 
     # Training
-    for step, micro_batches in episode_indices(run):
+    for step, micro_batches in episode_draws(run, train_stream):
         attach = False
         extras = {}
         if config.model == "ContinualTransformer":  # or a copy of it
@@ -293,9 +294,9 @@ def main(argv: list[str] | None = None) -> None:
             attn_loss = recipe.attn_loss > 0 and step <= recipe.attn_loss_steps
             extras = dict(attn_loss=attn_loss, judge=config.y_len > 1 and step % options.log_every == 0)
 
-        for indices in micro_batches:
+        for drawn in micro_batches:
             with accelerator.accumulate(net):  # the optimiser acts on the last micro-batch only
-                outcome = net(draw_episodes(train_stream, indices, attach), **extras)
+                outcome = net(episodes_from(train_stream, drawn, attach), **extras)
                 loss = outcome.loss.mean()
                 objective = loss
                 if outcome.attn_losses is not None:

@@ -90,11 +90,15 @@ def build_model(options: Options, objects: Objects) -> PhotoToPlanes:
     if options.width % 24:
         raise tk.UserError(f"--width {options.width} should be a multiple of 24, which is a head's width")
     backbone = None
+    normalisation = {}
     if options.encoder:
-        from transformers import AutoModel  # slow to import
+        from transformers import AutoImageProcessor, AutoModel  # slow to import
 
         with tk.blame(f"--encoder {options.encoder}"):
             backbone = AutoModel.from_pretrained(options.encoder, trust_remote_code=False, dtype=torch.float32)
+            processor = AutoImageProcessor.from_pretrained(options.encoder, trust_remote_code=False)
+        mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0] * 3, [1] * 3)
+        normalisation = dict(backbone_mean=tuple(mean), backbone_std=tuple(std))
         if not isinstance(getattr(backbone.config, "patch_size", None), int):
             raise tk.UserError(f"--encoder {options.encoder} is not a ViT: try facebook/dinov2-small")
     kind = tk.load_class(options.model_class, PhotoToPlanes)
@@ -109,6 +113,7 @@ def build_model(options: Options, objects: Objects) -> PhotoToPlanes:
         n_coarse=options.samples,
         n_fine=options.fine_samples,
         backbone=backbone.config.to_json_string() if backbone else "",
+        **normalisation,
         **typical_view(objects.train),  # type: ignore[arg-type]
     )
     model = kind(config)

@@ -18,7 +18,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 
@@ -32,6 +31,7 @@ from models.image_losses import (
     feature_discriminator,
     fooling_loss,
     hinge_loss,
+    pixel_loss,
 )
 from models.muon import MuonAdamW
 from models.pixels import psnr, squared_errors
@@ -254,14 +254,14 @@ def image_loss(
     run: tk.Run, options: Options, perceptual: PerceptualLoss | None, images: Tensor, targets: Tensor, vq_loss: Tensor
 ) -> Tensor:
     """All that the tokenizer minimises, but for the adversarial loss."""
-    pixel_loss = F.l1_loss(images, targets) + F.mse_loss(images, targets)
-    loss = pixel_loss + options.vq_weight * vq_loss
+    of_pixels = pixel_loss(images, targets)
+    loss = of_pixels + options.vq_weight * vq_loss
     if perceptual:
         with run.accelerator.autocast():
             distance = perceptual(images, targets)
         loss = loss + options.perceptual_weight * distance
         tk.record(run, perceptual_loss=distance)
-    tk.record(run, loss=loss, pixel_loss=pixel_loss, vq_loss=vq_loss)
+    tk.record(run, loss=loss, pixel_loss=of_pixels, vq_loss=vq_loss)
     return loss
 
 

@@ -6,9 +6,11 @@ The processes are forked, to save the imports' time. tests/test_launchers.py cov
 import json
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from functools import cache, partial
 from pathlib import Path
@@ -122,6 +124,19 @@ def command(*words, cwd=ROOT, env=None):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def install(folder):
+    """From a git URL, for which pip builds a wheel. Returns the folder of the packages, and the commit."""
+    source, target = folder / "source", folder / "installed"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "tests", "*.egg-info", "__pyc*"))
+    for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
+        command("git", *words, cwd=source)
+    commit = command("git", "rev-parse", "HEAD", cwd=source).strip()
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    command(sys.executable, "-m", "pip", "install", *offline, "--target", target, f"git+{source.as_uri()}")
+    shutil.rmtree(source)
+    return target, commit
 
 
 def after_step(step, action):

@@ -12,8 +12,9 @@ import pytest
 from PIL import Image
 
 from trainkit import DataOptions, UserError
+from trainkit.data.copies import look_at
 from trainkit.data.images import open_image
-from trainkit.data.indexing import find_images, list_images, understand
+from trainkit.data.indexing import divided, find_images, list_images, understand
 from trainkit.data.sources import request_for
 from trainkit.launch.parsing import typed_flags
 
@@ -32,6 +33,16 @@ def put(path, content):
     return path
 
 
+def photo(seed, side=64):
+    blocks = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)
+    return Image.fromarray(blocks).resize((side, side), Image.Resampling.BICUBIC)
+
+
+def save(image, path, **settings):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **settings)
+
+
 def tree(root, *names):
     """Each image's shade is its place among the names."""
     for shade, name in enumerate(names):
@@ -46,7 +57,9 @@ def read(root, words="", purpose="training", **flags):
 
 
 def index_of(root, **flags):
-    return find_images(request_for(DataOptions(data=str(root), **flags)), "training").index
+    request = request_for(DataOptions(data=str(root), **flags))
+    found = find_images(request, "training")
+    return divided(found, request, "training", look_at(found.splits, found.index.revision, None)).index
 
 
 def choices(root, cause, words="", **flags):

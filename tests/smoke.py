@@ -34,7 +34,7 @@ class Job(NamedTuple):
 
     @property
     def trains(self):
-        return self.script.startswith(("train_", "pretrain_", "finetune_", "fit_", "template"))
+        return self.script.startswith(("train_", "pretrain_", "finetune_", "fit_", "tune_", "template"))
 
 
 TASKS = [
@@ -47,7 +47,8 @@ TASKS = [
     [
         Job("train_vqvae", "psnr"),
         Job("train_var", "vL_mean", ("--vae", "train_vqvae")),
-        Job("sample_var", "examples", ("--model", "train_var")),
+        Job("tune_decoder", "psnr", ("--model", "train_var")),
+        Job("sample_var", "examples", ("--model", "tune_decoder")),
         Job("score_samples", "fd", ("--samples", "sample_var")),
     ],
     [Job("train_meta", "acc/test"), Job("meta_train_score", "acc/train", ("--output-dir", "train_meta"))],

@@ -25,6 +25,7 @@ from trainkit.run.batches import Noise, check_warm_up, eval_loader, index_loader
 from trainkit.run.command import Command
 from trainkit.run.datasets import files_fingerprint, hold_out
 from trainkit.run.find import find_run, resumed_config, resumed_run, set_up_training
+from trainkit.run.links import link_to_model
 from trainkit.run.loop import end_step, evaluation_batches, evaluation_due, steps, stoppable, train_batches
 from trainkit.run.metrics import log_evaluation, log_picture, record
 from trainkit.run.micro_batches import example_noise, gather_with_gradients, mean_count
@@ -46,11 +47,11 @@ if TYPE_CHECKING:
     from trainkit.data.accuracy import accuracy_scores
     from trainkit.data.augment import crop_and_flip
     from trainkit.data.columns import READING_FLAGS
-    from trainkit.data.evaluation import as_read_before, start_evaluation, unseen_images
+    from trainkit.data.evaluation import as_read_before, start_evaluation
     from trainkit.data.index import DataRequest
     from trainkit.data.loading import load_data, load_unlabelled
     from trainkit.data.requests import data_request, load_splits
-    from trainkit.data.sets import Batch, ImageData, ImageSet, drop_unreadable
+    from trainkit.data.sets import Batch, ImageData, ImageSet, drop_unreadable, unseen_images
 
 # The modules of trainkit.data that have the names above. Each is imported when a script first uses one of its names, so
 # a script with its own Dataset imports none of them.
@@ -60,7 +61,7 @@ _DATA_MODULES = {
     "READING_FLAGS": "columns",
     "as_read_before": "evaluation",
     "start_evaluation": "evaluation",
-    "unseen_images": "evaluation",
+    "unseen_images": "sets",
     "DataRequest": "index",
     "load_data": "loading",
     "load_unlabelled": "loading",
@@ -126,6 +127,7 @@ __all__ = [
     "index_loader",
     "init_model",
     "keep_best",
+    "link_to_model",
     "load_class",
     "load_data",
     "load_model",

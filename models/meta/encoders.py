@@ -4,7 +4,6 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torchvision.models.resnet import BasicBlock
 
 from models.meta.common import MetaConfig, scaled
 
@@ -32,6 +31,8 @@ def mlp(inputs: int, width: int) -> nn.Sequential:
 
 def resnet(channels: int, depths: tuple[int, ...]) -> nn.Sequential:
     """Every stage halves the side, the first too, and nothing is pooled."""
+    from torchvision.models.resnet import BasicBlock  # slow to import
+
     layers = named(conv1=nn.Conv2d(channels, 32, 3, 1, 1, bias=False), bn1=nn.BatchNorm2d(32), relu=nn.ReLU(True))
     for stage, ((inputs, width), depth) in enumerate(zip(pairwise((32, 32, 64, 128, 256)), depths, strict=True), 1):
         shortcut = nn.Sequential(nn.Conv2d(inputs, width, 1, 2, bias=False), nn.BatchNorm2d(width))

@@ -43,6 +43,8 @@ class PhotoConfig:
     n_coarse: int = 24  # samples on a ray
     n_fine: int = 0
     backbone: str = ""  # a frozen transformer's config, as JSON. Its tokens are added to ours
+    backbone_mean: tuple[float, ...] = IMAGENET_MEAN  # by which its own processor normalises an image
+    backbone_std: tuple[float, ...] = IMAGENET_STD
     # The typical training view, for a photo whose camera is unknown.
     distance: float = 4.0
     elevation: float = 0.3  # in radians
@@ -101,8 +103,8 @@ class PhotoToPlanes(nn.Module):
 
             self.backbone = AutoModel.from_config(AutoConfig.for_model(**json.loads(config.backbone)))
             self.backbone.requires_grad_(False)
-            self.register_buffer("mean", torch.tensor(IMAGENET_MEAN).view(3, 1, 1), persistent=False)
-            self.register_buffer("std", torch.tensor(IMAGENET_STD).view(3, 1, 1), persistent=False)
+            self.register_buffer("mean", torch.tensor(config.backbone_mean).view(3, 1, 1), persistent=False)
+            self.register_buffer("std", torch.tensor(config.backbone_std).view(3, 1, 1), persistent=False)
             self.from_backbone = nn.Linear(self.backbone.config.hidden_size, config.width)
         self.camera = nn.Linear(13, config.width)
         sizes = {name: getattr(config, name) for name in ("grid", "width", "depth", "heads", "patch", "channels")}

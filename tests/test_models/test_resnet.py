@@ -65,12 +65,11 @@ def test_a_saved_model_loads_with_one_call(tmp_path):
     torch.testing.assert_close(loaded(images), model(images))
 
 
-def test_floats_in_the_wrong_range_are_not_taken_in_silence(recwarn):
+def test_floats_in_the_wrong_range_are_refused():
     images = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
     for model in (ResNet(ResNetConfig(CLASSES, width=4)), SpeedNet(SpeedNetConfig(CLASSES, width=4))):
         for right in (images, images.float(), torch.zeros(2, 3, 32, 32)):
             model.eval()(right)
-        assert not recwarn
         for wrong in (images / 255, (images / 255 - 0.45) / 0.23):
-            with pytest.warns(UserWarning, match=r"takes pixels in \[0, 255\]"):
+            with pytest.raises(ValueError, match=r"takes pixels in \[0, 255\]"):
                 model(wrong)

@@ -289,7 +289,7 @@ def test_the_cards_snippet_gives_our_predictions_on_transparent_and_deep_images(
     flags = ["--smoke", "--data", "data", "--white-level", 4095, "--max-steps", 1, "--output-dir", "run"]
     output = launch(SCRIPT, *flags, cwd=tmp_path)
     card = (tmp_path / "run" / "model" / "README.md").read_text()
-    snippet = card.split("```python")[1].split("print(")[0]
+    snippet = card.split("```python")[2].split("print(")[0]
     exec(snippet.replace("PATH_OR_ID_OF_THIS_MODEL", str(tmp_path / "run" / "model")), names := {})
     chances = []
     for file in tmp_path.glob("data/val/*/*"):
@@ -299,7 +299,7 @@ def test_the_cards_snippet_gives_our_predictions_on_transparent_and_deep_images(
     assert scores["loss"] == pytest.approx(-np.log(chances).mean(), abs=1e-4)
     low, high = scores["accuracy_interval"]
     assert f"{low:.1%} to {high:.1%}" in card and f"(95%: {low:.3g} to {high:.3g})" in output and r"- 1\." in card
-    assert ("did not beat the head" in output) == (results(tmp_path / "run" / "best", "score.json")["step"] == 0)
+    assert ("beats" in output) == (results(tmp_path / "run" / "best", "score.json")["accuracy"] > scores["accuracy"])
 
 
 def test_several_labels_are_trained_scored_and_loaded_as_such(tmp_path):
@@ -347,7 +347,7 @@ def test_a_model_with_the_same_classes_keeps_its_head_and_is_best_if_training_ha
     launch("finetune_classifier.py", "--smoke", "--output-dir", first := tmp_path / "first")
     harm = ["--max-steps", 2, "--backbone-lr", 1]
     output = launch("finetune_classifier.py", "--smoke", "--model", first, *harm, "--output-dir", tmp_path / "more")
-    assert "did not beat the head alone" in output.splitlines()[-1]
+    assert "best, of step 0, beats" in output.splitlines()[-1]
     assert results(tmp_path / "more")["head_accuracy"] == results(first)["accuracy"]
     best = load_file(tmp_path / "more" / "best" / "model.safetensors")
     torch.testing.assert_close(best, load_file(first / "model" / "model.safetensors"))

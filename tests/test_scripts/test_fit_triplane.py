@@ -226,12 +226,12 @@ def test_a_vits_rays_for_fusion_see_what_its_picture_does():
     torch.testing.assert_close((picture.points - pose[:, 3]).norm(dim=1) * 0.8, picture.depth)
 
 
-def test_cameras_that_cannot_see_the_scene_get_a_warning(sphere, tmp_path):
+def test_cameras_that_cannot_see_the_scene_stop_the_job(sphere, tmp_path):
     flags = ["--smoke", "--fit-steps", 1]
-    assert "of the rays miss the scene's box" in launch(SCRIPT, *flags, "--data", sphere, "--box-size", 0.2)
+    assert "of the rays miss the scene's box" in refusal(SCRIPT, *flags, "--data", sphere, "--box-size", 0.2)
     camera = frontal_camera(RIGS["ffhq"])[0]
     camera[11] = 9
-    assert "100% of the rays miss the box" in launch("smoke_triplane.py", "--smoke", "--camera", *camera.tolist())
+    assert "100% of the rays miss the box" in refusal("smoke_triplane.py", "--smoke", "--camera", *camera.tolist())
     camera[16:22] *= 512
     assert "look like pixels" in refusal("smoke_triplane.py", "--smoke", "--camera", *camera.tolist())
 
@@ -242,7 +242,7 @@ def test_the_volume_renderer_draws_the_spheres_that_the_tracer_does(name):
     assert (pair[0] - pair[1]).abs().mean() < 4 < pair[1].std()
 
 
-def test_photos_that_are_stored_sideways_keep_their_up_and_a_sideways_walk_looks_ahead(tmp_path, capsys):
+def test_photos_that_are_stored_sideways_keep_their_up_and_a_sideways_walk_needs_a_centre(tmp_path, capsys):
     folder = phone_capture(tmp_path, 16, 16, count=20)
     top = results(folder, "transforms.json")
     for frame in top["frames"]:
@@ -259,8 +259,9 @@ def test_photos_that_are_stored_sideways_keep_their_up_and_a_sideways_walk_looks
     for place, view in enumerate(views):
         wobble = torch.linalg.matrix_exp(0.05 * torch.tensor([[0.0, 0, 1], [0, 0, 0], [-1, 0, 0]]) * (-1) ** place)
         view.pose.copy_(torch.cat([wobble, torch.tensor([[place / 17], [0], [0]])], 1))
-    assert find_stage(views, [], [], None).centre == pytest.approx((0.5, 0, 2), abs=0.05)
-    assert "do not look at one place" in capsys.readouterr().out
+    with pytest.raises(tk.UserError, match="do not look at one place"):
+        find_stage(views, [], [], None)
+    assert find_stage(views, [0.5, 0, 2], [], None).centre == (0.5, 0, 2)
 
 
 @pytest.fixture(scope="module")

@@ -65,6 +65,7 @@ def test_we_load_transformers_model_with_its_biases(from_hub, tmp_path, monkeypa
         torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
         (tmp_path / "model.safetensors").unlink()
         monkeypatch.setattr("trainkit.store.weights.hf_hub_download", lambda _, name: (tmp_path / name).resolve(True))
+        monkeypatch.setattr("trainkit.tasks.imagegpt.checkpoint_format.optional_hub_file", lambda *_: None)
     tokens, ours = torch.randint(7, (3, 16)), load_imagegpt("someone/imagegpt" if from_hub else tmp_path)
     torch.testing.assert_close(ours(tokens), their_logits(theirs, tokens), atol=1e-4, rtol=0)
     hidden = theirs(F.pad(tokens[:, :-1], (1, 0), value=7), output_hidden_states=True).hidden_states

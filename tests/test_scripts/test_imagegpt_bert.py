@@ -17,9 +17,9 @@ import trainkit as tk
 from models.imagegpt import ImageGPT, ImageGPTConfig
 from trainkit.check.promises import Trial, exact_resume, same_training
 from trainkit.run.state import Place
+from trainkit.tasks.classification import add_pixel_head, pretraining_loss
 from trainkit.tasks.classification.backbones import build_classifier, open_pretrained
 from trainkit.tasks.imagegpt.checkpoint_format import load_imagegpt, save_imagegpt
-from trainkit.tasks.imagegpt_classifier import add_pixel_head, pretraining_loss
 
 
 def random_model(objective):
@@ -113,7 +113,7 @@ def test_joint_fine_tuning_keeps_the_promises_and_its_model_card_works(run, digi
     assert [check(trial).outcome for check in (same_training, exact_resume)] == ["ok", "ok"]
     tuned = trial.launch("tuned", 1) / "model"
     assert not torch.equal(load_imagegpt(tuned).lm_head.weight, load_imagegpt(run).lm_head.weight)
-    snippet = (tuned / "README.md").read_text().split("```")[1].removeprefix("python")
+    snippet = (tuned / "README.md").read_text().split("```")[3].removeprefix("python")
     snippet = snippet.replace("PATH_OR_ID_OF_THIS_MODEL", str(tuned)).replace("photo.jpg", f"{digit_folders}/0/0.png")
     best = literal_eval(command(sys.executable, "-c", snippet))[0]
     pixels = pil_to_tensor(Image.open(digit_folders / "0" / "0.png").convert("RGB"))

@@ -23,13 +23,22 @@ ROWS = {
     ),
 }
 # Those with no batch norm and no random numbers in the loop.
-INDEPENDENT = ("template.py", "finetune", "pretrain_imagegpt.py --", "train_vqvae.py", "train_var.py --", "fit_")
+INDEPENDENT = (
+    "template.py",
+    "finetune",
+    "pretrain_imagegpt.py --",
+    "train_vqvae.py",
+    "train_var.py --",
+    "fit_",
+    "tune_",
+)
 NOISY = "train_vqvae.py --recipe small"
 # From three processes on, the order of DDP's buckets shows in the bits. `resume` settles it, for one model and for two.
 ON_FOUR = ("train_cifar.py", "train_vqvae.py --recipe sharp")
 MORE_ROWS = {
     "train_meta.py -mc tf": "-o tf_dropout=0.2",
     "train_meta.py -mc oml": "-o optim=SGD|optim_args.lr=0.1",  # whose gradients are of the second order
+    "tune_decoder.py": "--lr 1e-2",
     "train_triplane.py": "--fine-samples 4",
     "smoke_triplane.py": "--image-size 8 --patch 1 --rays 8",
     "train_vqvae.py --recipe small": "--revive-every 0 --lr 1e-3",

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from launching import contents, launch, refusal, results
+from layouts import photo
 from PIL import Image, ImageFilter
 from torch_fidelity import calculate_metrics
 from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
@@ -13,6 +14,7 @@ from torch_fidelity.metric_fid import fid_features_to_statistics, fid_statistics
 from torch_fidelity.metric_kid import kid_features_to_metric
 from torch_fidelity.metric_prc import prc_features_to_metric
 
+import trainkit as tk
 from models import distances
 from trainkit.errors import UserError
 from trainkit.tasks.classification.features import Extractor
@@ -39,8 +41,8 @@ def test_the_four_figures_are_torch_fidelitys_in_blocks_of_any_size(count, width
     reference = 2.3 + torch.randn(count, 5) @ mixing + 0.1 * torch.randn(count, width)
     expected = second_opinion(samples, reference)
     assert 0 < expected["recall"] < expected["precision"]
-    for block in (2**24, 7 * count):
-        monkeypatch.setattr(distances, "BLOCK", block)
+    for tile in (2048, count // 3 - 1):
+        monkeypatch.setattr(distances, "TILE", tile)
         assert distances.compare(samples, reference) == pytest.approx(expected, rel=1e-4)
 
 
@@ -180,9 +182,19 @@ def test_what_cannot_be_scored_is_named(tmp_path):
 
 
 def test_reference_images_scores_against_that_many(digit_folders, tmp_path):
-    flags = ["--smoke", "--samples", digit_folders, "--data", digit_folders, "--reference-images", 50]
-    launch(SCRIPT, *flags, "--output-dir", tmp_path)
-    assert (results(tmp_path)["reference_examples"], results(tmp_path)["recall"]) == (50, 1)  # each is a sample too
+    flags = ["--smoke", "--samples", digit_folders, "--data", digit_folders, "--reference-images"]
+    launch(SCRIPT, *flags, 20, "--output-dir", tmp_path)
+    assert (results(tmp_path)["reference_examples"], results(tmp_path)["recall"]) == (20, 1)  # each is a sample too
+    assert "50 of the 300 samples are images of the reference" in refusal(SCRIPT, *flags, 50, cwd=tmp_path)
+
+
+def test_real_images_beside_the_samples_stop_the_job_with_a_flag_that_leaves_the_samples(tmp_path):
+    for at in range(12):
+        for ending, image in {"input": photo(at), "output": photo(at).filter(ImageFilter.BLUR)}.items():
+            image.save(tmp_path / f"{at}_{ending}.png")
+    with pytest.raises(tk.UserError, match=r"pair up(?s:.*)--samples-where .*\n +gives 12 images, such as 0_output"):
+        read_samples(str(tmp_path), None, where=[])
+    assert len(read_samples(str(tmp_path), None, where=["suffix=output"])) == 12
 
 
 def test_an_array_of_any_name_is_read(tmp_path):

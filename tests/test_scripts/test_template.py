@@ -121,11 +121,9 @@ def test_a_step_that_is_never_ended_stops_the_run(tmp_path):
     assert "tk.end_step(run)" in refusal(script, "--smoke", "--output-dir", tmp_path / "run")
 
 
-def test_state_that_cannot_be_resumed_gets_one_warning(tmp_path):
+def test_state_that_cannot_be_resumed_stops_the_run(tmp_path):
     script = edited("template.py", tmp_path / "mine.py", (RESUME, f"{RESUME}; run.state['where'] = run.folder"))
-    output = launch(script, "--smoke", "--max-steps", 3)
-    (line,) = (line for line in output.splitlines() if line.startswith("warning: "))
-    assert "a resume will refuse (pathlib." in line
+    assert "a resume would refuse (pathlib." in refusal(script, "--smoke", "--max-steps", 3)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The three walk-throughs, run from their pages in their --smoke form."""
+"""The walk-throughs, run from their pages in their --smoke form."""
 
 import csv
 import re
@@ -6,12 +6,15 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import trimesh
 from launching import ROOT, assert_same_weights, launch, patched, results
+from scipy.stats import ttest_rel
 
 # What --smoke brings of its own: a model that needs no download, and a rendered capture.
-BUILT_IN = r" --model facebook/dinov2-small| --image-size 112| --data my_capture"
+BUILT_IN = r" --model facebook/dinov2-small| --image-size 112| --data my_capture| --features \S+ --feature-size 56"
+TINY = {"--image-size 16 --max-steps 300 --eval-every 50": "--image-size 8 --max-steps 2 --eval-every 1 --samples 8"}
 FOUR_GPUS = "accelerate launch --config_file accelerate_configs/4gpu.yaml "
 
 
@@ -36,8 +39,13 @@ def follow(name, folder):
         if kind == "diff":
             patched(folder / "mine.py", block, folder / "mine.py")
         elif kind == "python":
+            for full, tiny in TINY.items():
+                block = block.replace(full, tiny)
             (folder / "snippet.py").write_text(block)
             outputs.append(launch(folder / "snippet.py", cwd=folder))
+        elif loop := re.fullmatch(r"for run in (\S+); do\n(.*)\ndone\n", block.replace("\\\n", "")):
+            for run in sorted(folder.glob(loop[1])):
+                outputs.append(run_command(loop[2].replace("$run", str(run.relative_to(folder))), folder))
         else:
             outputs += [run_command(line, folder) for line in block.replace("\\\n", "").splitlines()]
     return outputs
@@ -76,3 +84,22 @@ def test_the_photos_end_as_a_mesh(tmp_path):
     assert results(tmp_path / "runs/posed")["placed"] == 8
     assert len(trimesh.load(tmp_path / "runs/mesh/mesh.glb").to_mesh().faces) > 100
     assert (tmp_path / "runs/mesh/orbit.gif").exists() and (tmp_path / "runs/posed/cameras.png").exists()
+
+
+@pytest.mark.long
+def test_a_sweep_ends_as_a_table_with_a_sample_score_in_each_row(folder):
+    *_, listed, _ = follow("paper", folder)
+    assert listed.count(" mine.py --data my_photos") == 8
+    rows = list(csv.DictReader((folder / "paper/comparison.csv").read_text().splitlines()))
+    assert [(row["label"], row["width"], row["lr"]) for row in rows][1:3] == [
+        ("small, fast", "8", "0.01"),
+        ("wide, slow", "16", "0.001"),
+    ]
+    for metric, inner, stored_name in (("val_loss", ".", "loss"), ("fd", "score", "fd")):
+        runs = [[folder / f"runs/flow/{row['width']}-{row['lr']}-{seed}" for seed in (0, 1)] for row in rows]
+        values = np.array([[results(run / inner)[stored_name] for run in seeds] for seeds in runs])
+        assert [float(row[metric]) for row in rows] == pytest.approx(values.mean(1))
+        assert [float(row[f"{metric}_std"]) for row in rows] == pytest.approx(values.std(1, ddof=1))
+        for row, own in zip(rows[1:], values[1:], strict=True):
+            ends = [float(row[f"{metric}_difference_{end}"]) for end in ("low", "high")]
+            assert ends == pytest.approx(ttest_rel(own, values[0]).confidence_interval())

@@ -146,7 +146,16 @@ def test_missing_test_images_are_not_replaced_by_training_images_of_their_name(r
     changed(right, tmp_path, frame=lambda own: {"file_path": "test/" + own["file_path"][2:]})
     (tmp_path / "transforms.json").rename(tmp_path / "transforms_test.json")
     shutil.copy(right / "transforms.json", tmp_path / "transforms_train.json")
-    assert capture_of(tmp_path).identity == capture_of(right).identity
+    with pytest.raises(tk.UserError, match=r"none of the 30 frames of .*transforms_test\.json has an image"):
+        capture_of(tmp_path)
+
+
+def test_a_capture_stops_when_many_frames_are_missing(right, tmp_path):
+    for file in sorted(shutil.copytree(right, tmp_path / "copy").rglob("*.png"))[:5]:
+        file.unlink()
+    with pytest.raises(tk.UserError, match="5 of 30 images cannot be read"):
+        capture_of(tmp_path / "copy")
+    assert capture_of(tmp_path / "copy", max_bad_share=0.2).missing == 5
 
 
 @pytest.mark.parametrize(("mode", "hidden", "kept"), [("L", 0, 255), ("L", 0, 1), ("RGBA", (9, 9, 9, 0), "white")])

@@ -17,9 +17,11 @@ LAYERS |= {
     "old_runs.datasets": 5,
     "compression": 5,
     "old_runs.tasks": 6,
+    "old_runs.token_caches": 6.5,
     "set_up": 6,
     "tasks": 7,
     "check": 7,
+    "pipelines": 8,
 }
 
 
@@ -50,7 +52,7 @@ def test_each_layer_imports_only_from_those_below():
             package, _, inner = name.partition(".")
             other = part_of(inner)
             upward = package == "trainkit" and other != part and LAYERS.get(other, 99) >= LAYERS[part]
-            if upward or (package == "models" and part != "tasks"):
+            if upward or (package == "models" and part not in ("tasks", "pipelines")):
                 faults.append(f"{file} imports {name}")
     assert faults == []
 
@@ -110,7 +112,7 @@ def test_scripts_use_only_declared_names():
             assert name in api.get(module, [name]), f"{file} uses {module}.{name}"
 
 
-@pytest.mark.parametrize("task", ["classification", "imagegpt", "meta", "samples", "triplane", "var"])
+@pytest.mark.parametrize("task", ["classification", "comparison", "imagegpt", "meta", "samples", "triplane", "var"])
 def test_a_tasks_package_declares_what_the_scripts_take_from_it(task):
     package = import_module(f"trainkit.tasks.{task}")
     names = (name.rpartition(".") for file in ROOT.glob("scripts/*.py") for name in imported(file))

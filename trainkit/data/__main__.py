@@ -15,8 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from trainkit.data.columns import EVALUATION, describe, split_word
+from trainkit.data.copies import look_at
 from trainkit.data.files import Files, is_image, normal, walk
-from trainkit.data.images import BadImage, Framing, Items, read_square
+from trainkit.data.images import BadImage, Framing, Items, check_depth, read_square
 from trainkit.data.indexing import Found, describe_split, divided, list_images, understand
 from trainkit.data.label_files import OWN_COLUMNS
 from trainkit.data.sources import request_for
@@ -44,7 +45,9 @@ def read(options: Options) -> Found:
     _, table, roles = understood.parts[0][0]
     role_of = {"split": "split", roles.group: "group"} | dict.fromkeys(roles.label, "label")
     say("\n".join(["columns:", *(f"  {role_of.get(name, ''):6}{line}" for name, line in describe(table).items())]))
-    return divided(list_images(understood), request, "few-shot")
+    found = list_images(understood)
+    check_depth([found.splits[0][at] for at in spread(len(found.splits[0]), 64)], request.white_level, request.bands)
+    return divided(found, request, "few-shot", look_at(found.splits, found.index.revision, request.bands))
 
 
 def write_table(path: Path, root: Path, found: Found | None) -> None:

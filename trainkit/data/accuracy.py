@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from trainkit.data.sets import ImageSet
@@ -15,6 +14,8 @@ from trainkit.run.metrics import ANSWERS
 
 def interval(correct: np.ndarray, groups: np.ndarray | None = None, weights: np.ndarray | None = None) -> list[float]:
     """Wilson's, for the number of independent examples that would give a mean of the same variance."""
+    from scipy.special import ndtri, stdtrit  # slow to import
+
     weights = np.ones(len(correct)) if weights is None else weights
     weights = weights / weights.sum()
     members = np.arange(len(correct)) if groups is None else np.unique(groups, return_inverse=True)[1]

@@ -6,10 +6,13 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from accelerate import Accelerator
+from accelerate.utils import gather_object
 from PIL import Image
 
 from trainkit.data.decoding import Arrays, chunks_of, decoded_path, in_chunks, keep_decoded
@@ -25,6 +28,7 @@ from trainkit.data.images import (
     square_of,
 )
 from trainkit.data.index import checksums_of_item
+from trainkit.launch.job import on_main
 from trainkit.store.cache import load_cached, try_to_cache
 from trainkit.store.files import cache_dir, digest
 from trainkit.store.fingerprints import piece_size
@@ -35,6 +39,7 @@ ORDERS = 12  # in which the thumbnails are sorted, each by its own random code
 NEIGHBOURS = 6  # that an image is compared with in each of those
 FLIPPED_BITS = 7  # of a sketch, at most, when an image is saved again
 TONE_CHANGE = 2  # and levels by which its mean colour or its contrast then changes
+READING = "reading the images"
 
 # The columns of an image's marks.
 PIXEL_HASH = 0  # 0 for an image that cannot be read. A large JPEG's is of its bytes, as it is never decoded whole
@@ -148,35 +153,77 @@ def connected(pairs: Sequence[np.ndarray], count: int) -> np.ndarray:
     return csgraph.connected_components(coo_array((np.ones(ends.shape[1]), ends), (count, count)))[1].astype(np.int64)
 
 
-def look_at(splits: Sequence[Items], revision: str, bands: str | None, framing: Framing | None = None) -> Survey:
-    """Read every image once. With `framing`, the same pass fills the cache of decoded images.
+def look_on_all(
+    accelerator: Accelerator, splits: Sequence[Items], revision: str, bands: str | None, framing: Framing | None
+) -> Survey | None:
+    """`look_at`, for the main process, with the images shared out between the machines. Waits for all processes.
 
-    A copy has the same pixels, or was resized or saved with loss, and has nearly the same thumbnail.
+    With `framing` they are not, as each machine has to decode them all in any case.
     """
-    count = sum(map(len, splits))
-    path = cache_dir() / "copies" / f"{digest(revision, bands, SIDE, TOLERANCE, Survey._fields)}.npy"
-    if cached := load_cached(path, (count, 7)):
-        marks, checksums, copies = np.split(np.array(cached.array), [4, 6], axis=1)
-        unread = items_at(splits, np.flatnonzero(marks[:, PIXEL_HASH] == 0))
-        if not (unread and marks_of(unread, bands)[:, PIXEL_HASH].any()):  # a fault may pass, as a permission's does
-            return Survey(marks.copy(), checksums.astype(np.int64), copies[:, 0].astype(np.int64))
+    is_main = accelerator.is_main_process
+    machines = sorted(gather_object([accelerator.process_index] if accelerator.is_local_main_process else []))
+    if len(machines) == 1 or framing:
+        return look_at(splits, revision, bands, framing) if is_main else None
+    path = _cache_path(revision, bands)
+    survey = _cached(path, splits, bands) if is_main else None
+    if on_main(accelerator, bool, survey):
+        return survey
 
-    folder = path.with_suffix(".chunks")
+    parts = []
+    for number, items in enumerate(splits):
+        own = []
+        if accelerator.is_local_main_process:
+            chunks = chunks_of(len(items))
+            machine = machines.index(accelerator.process_index)
+            chunks = chunks[len(chunks) * machine // len(machines) : len(chunks) * (machine + 1) // len(machines)]
+            work = partial(_look, items, bands, None, piece_size(sum(map(len, splits))))
+            folder = path.with_suffix(".chunks") / str(number)
+            own = [in_chunks(work, chunks, folder, READING, keeps=_are_all_read)[:3]] if chunks else []
+        parts += gather_object(own)
+    if accelerator.is_local_main_process:
+        shutil.rmtree(path.with_suffix(".chunks"), ignore_errors=True)
+    return _survey(parts, path) if is_main else None
+
+
+def _cache_path(revision: str, bands: str | None) -> Path:
+    return cache_dir() / "copies" / f"{digest(revision, bands, SIDE, TOLERANCE, Survey._fields)}.npy"
+
+
+def _cached(path: Path, splits: Sequence[Items], bands: str | None) -> Survey | None:
+    cached = load_cached(path, (sum(map(len, splits)), 7))
+    if cached is None:
+        return None
+    marks, checksums, copies = np.split(np.array(cached.array), [4, 6], axis=1)
+    unread = items_at(splits, np.flatnonzero(marks[:, PIXEL_HASH] == 0))
+    if unread and marks_of(unread, bands)[:, PIXEL_HASH].any():  # a fault may pass, as a permission's does
+        return None
+    return Survey(marks.copy(), checksums.astype(np.int64), copies[:, 0].astype(np.int64))
+
+
+def look_at(splits: Sequence[Items], revision: str, bands: str | None, framing: Framing | None = None) -> Survey:
+    """Read every image once. With `framing`, the same pass fills the cache of decoded images."""
+    path = _cache_path(revision, bands)
+    if survey := _cached(path, splits, bands):
+        return survey
     parts = []
     for number, items in enumerate(splits):
         decoded = decoded_path(revision, number, items, framing) if framing else None
-        work = partial(_look, items, bands, framing if decoded else None, piece_size(count))
-        own_folder = folder / (decoded.stem if decoded else str(number))
-        *arrays, squares = in_chunks(work, chunks_of(len(items)), own_folder, "reading the images", keeps=_are_all_read)
+        work = partial(_look, items, bands, framing if decoded else None, piece_size(sum(map(len, splits))))
+        folder = path.with_suffix(".chunks") / (decoded.stem if decoded else str(number))
+        *arrays, squares = in_chunks(work, chunks_of(len(items)), folder, READING, keeps=_are_all_read)
         if decoded:
             keep_decoded(decoded, squares, is_bad=arrays[0][:, PIXEL_HASH] == 0)
         parts.append(arrays)
-    marks, thumbnails, checksums = map(np.concatenate, zip(*parts, strict=True))
+    return _survey(parts, path)
 
+
+def _survey(parts: list[list[np.ndarray]], path: Path) -> Survey:
+    """A copy has the same pixels, or was resized or saved with loss, and has nearly the same thumbnail."""
+    marks, thumbnails, checksums = map(np.concatenate, zip(*parts, strict=True))
     same_pixels = links(marks[:, PIXEL_HASH], marks[:, PIXEL_HASH] != 0)
-    copies = connected([same_pixels, _near_copies(marks, thumbnails)], count)
+    copies = connected([same_pixels, _near_copies(marks, thumbnails)], len(marks))
     try_to_cache(path, np.column_stack([marks, checksums.astype(np.uint64), copies.astype(np.uint64)]), {})
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(path.with_suffix(".chunks"), ignore_errors=True)
     return Survey(marks, checksums, copies)
 
 

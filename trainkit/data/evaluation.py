@@ -5,16 +5,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from accelerate import Accelerator
 
 from trainkit.data.columns import READING_FLAGS
 from trainkit.data.index import DataRequest
 from trainkit.data.requests import with_model
-from trainkit.data.sets import ImageData, ImageSet
 from trainkit.data.sources import request_for
-from trainkit.errors import UserError, say
 from trainkit.launch.job import on_main
 from trainkit.launch.options import DataOptions, TrainOptions, Values, was_typed, with_preset, with_values
 from trainkit.old_runs.runs import read_run_json
@@ -117,21 +113,3 @@ def as_read_before(options: DataOptions, stored: Values) -> dict[str, Any]:
     if same_place(options.data, stored.get("data")):
         names += READING_FLAGS
     return {name: stored[name] for name in names if stored.get(name) is not None}
-
-
-def unseen_images(data: ImageData) -> ImageSet:
-    """Return the evaluation split, or all of a dataset that has none, without any image that the model has seen.
-
-    Args:
-        data: loaded with the request of `start_evaluation`.
-    """
-    images = data.train.joined(data.val) if data.held_out else data.val
-    if data.trained is None:
-        say("warning: the model has no record of its training images, so none can be left out of this score")
-    elif data.trained[images.rows].any():
-        fresh = np.flatnonzero(~data.trained[images.rows])
-        say(f"note: {len(images) - len(fresh):,} images are left out, as the model has seen them or their groups")
-        images = images.subset(torch.from_numpy(fresh))
-    if not len(images):
-        raise UserError("--data has no image left to score: give images that the model was not trained on")
-    return images

@@ -2,17 +2,23 @@
 
 import io
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
+from itertools import repeat
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from trainkit.errors import UserError, one_line
+from trainkit.errors import UserError, blame, one_line
+from trainkit.launch.environment import usable_cores
 
 EXTENSIONS = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -23,6 +29,13 @@ DECODING = 2  # joins the keys of cached pixels and features. Raise it when a fi
 FULL_RANGE = 2**16 - 1
 LEAST_DRAFT = 64  # pixels a side, below which no JPEG is reduced while it is decoded
 DARK = 2**14  # 16-bit images whose values stay below this use a quarter of their range at most
+LEAST_TORCH_SIDE = 96  # below this, Pillow resizes as fast
+# The filters that torch has for uint8, where it is several times as fast as Pillow and within 2 of 255 of it.
+TORCH_FILTERS = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
+if torch.__version__ >= "2.13":
+    TORCH_FILTERS[Image.Resampling.LANCZOS] = "lanczos"
+if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+    TORCH_FILTERS.clear()
 # What makes an image upright, by its EXIF orientation.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -43,6 +56,7 @@ class Encoded(NamedTuple):
 
 
 Item = str | Path | Encoded | np.ndarray  # a path, a file's bytes, or uint8 pixels
+Picture = Image.Image | np.ndarray  # RGB
 
 
 class Items(Protocol):
@@ -90,6 +104,19 @@ def in_memory(item: Item) -> Item:
         return item
     with _opened(item) as file:
         return Encoded(str(item), file.read())
+
+
+def as_item(image: str | os.PathLike | Image.Image, white: int | None = None) -> Item:
+    """A path, or a PIL image as its file would be read: upright, in 8 bits, and over white."""
+    if isinstance(image, str | os.PathLike):
+        return os.path.expanduser(image)
+    if not isinstance(image, Image.Image):
+        raise UserError(f"an image should be a path or a PIL image, and this is a {type(image).__name__}")
+    image = _upright(image, None)
+    if image.mode.startswith(("I", "F")):
+        with blame("an image", UserError):
+            image = _to_8_bits(np.atleast_3d(np.asarray(image)), white)
+    return np.array(_to_rgb(image))
 
 
 def _deep_pixels(file: BinaryIO, bands: str | None) -> tuple[np.ndarray, int] | None:
@@ -209,7 +236,7 @@ def _to_8_bits(pixels: np.ndarray, white: int | None) -> Image.Image:
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def white_for(brightest: float) -> int:
@@ -274,28 +301,61 @@ class Framing(NamedTuple):
 
 def read_square(item: Item, framing: Framing, across: float = 0.5, down: float = 0.5) -> np.ndarray:
     """(side, side, 3) uint8. `across` and `down`, in [0, 1), place the square; by default it is centred."""
+    item = in_memory(item)
+    if isinstance(item, Encoded) and (pixels := _plain_jpeg(item, framing.draft_side)) is not None:
+        return _square(pixels, [pixels.shape[1], pixels.shape[0]], framing, across, down)
     return square_of(open_small(item, framing.draft_side, framing.white, framing.bands), framing, across, down)
 
 
+def _plain_jpeg(item: Encoded, draft_side: int) -> np.ndarray | None:
+    """Pillow's pixels without its two copies, for a whole and upright RGB JPEG that is too small to be drafted."""
+    if not (item.content.startswith(b"\xff\xd8") and item.content.endswith(b"\xff\xd9")):
+        return None
+    from imagecodecs import jpeg8_decode
+
+    with suppress(Exception):  # Pillow then says what is wrong
+        image = Image.open(io.BytesIO(item.content))
+        is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) not in TURNS
+        if image.mode == "RGB" and is_upright and min(image.size) < 2 * draft_side:
+            return jpeg8_decode(item.content)
+    return None
+
+
 def square_of(small: Small, framing: Framing, across: float = 0.5, down: float = 0.5) -> np.ndarray:
-    image = small.image
-    size = sorted(small.size, reverse=image.width > image.height)  # a draft's own is rounded up
+    size = sorted(small.size, reverse=small.image.width > small.image.height)  # a draft's own is rounded up
+    return _square(small.image, size, framing, across, down)
+
+
+def _square(image: Picture, size: list[int], framing: Framing, across: float, down: float) -> np.ndarray:
     side = framing.side
-    if framing.stretch:
-        return np.asarray(image.resize((side, side), framing.resample))
-    if framing.pad:
-        return np.asarray(ImageOps.pad(image, (side, side), framing.resample, "white"))
     centring = framing.centring
+    if framing.stretch:
+        return _resized(image, side, side, framing.resample)
+    if framing.pad:
+        return np.asarray(ImageOps.pad(_as_image(image), (side, side), framing.resample, "white"))
     if centring and centring.padded:
-        return np.asarray(_padded(image, size, centring, framing.resample))
+        return np.asarray(_padded(_as_image(image), size, centring, framing.resample))
     short = round(framing.zoom * side)
     width, height = (length * short // min(size) for length in size)
     left = int(across * (width - side + 1))
     top = int(down * (height - side + 1))
     if centring:  # the network cuts its own centre from this square
         left, top = (centring.margin(length) - centring.margin(side) for length in (width, height))
-    resized = image.resize((width, height), framing.resample)
-    return np.asarray(resized.crop((left, top, left + side, top + side)))
+    return _resized(image, width, height, framing.resample)[top : top + side, left : left + side]
+
+
+def _as_image(image: Picture) -> Image.Image:
+    return Image.fromarray(image) if isinstance(image, np.ndarray) else image
+
+
+def _resized(image: Picture, width: int, height: int, resample: Image.Resampling) -> np.ndarray:
+    if min(width, height) < LEAST_TORCH_SIDE or resample not in TORCH_FILTERS:
+        return np.asarray(_as_image(image).resize((width, height), resample))
+    pixels = torch.from_numpy(image if isinstance(image, np.ndarray) else np.array(image))
+    resized = F.interpolate(
+        pixels[None].permute(0, 3, 1, 2), (height, width), mode=TORCH_FILTERS[resample], antialias=True
+    )
+    return resized[0].permute(1, 2, 0).numpy()
 
 
 def _padded(image: Image.Image, size: list[int], centring: Centring, resample: Image.Resampling) -> Image.Image:
@@ -306,3 +366,10 @@ def _padded(image: Image.Image, size: list[int], centring: Centring, resample: I
     square = Image.new("RGB", (centring.side, centring.side), centring.fill)
     square.paste(image.resize((width, height), resample), (-centring.margin(width), -centring.margin(height)))
     return square
+
+
+def read_squares(images: Sequence[Item], framing: Framing) -> torch.Tensor:
+    """(images, 3, side, side) uint8, cut from the centre, in threads."""
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        squares = list(pool.map(read_square, images, repeat(framing)))
+    return torch.from_numpy(np.stack(squares)).permute(0, 3, 1, 2)

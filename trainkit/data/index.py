@@ -18,9 +18,9 @@ from safetensors import SafetensorError, safe_open
 
 from trainkit.data.arrow import ArrowImages, images_in, open_shards
 from trainkit.data.columns import Reading
+from trainkit.data.combinations import has_several
 from trainkit.data.files import Files, measure, sizes_and_times
 from trainkit.data.images import Encoded, Item, Items
-from trainkit.data.labels import has_several
 from trainkit.data.named import read_published
 from trainkit.errors import UserError, say_once
 from trainkit.launch.options import DataOptions

@@ -16,9 +16,10 @@ import pandas as pd
 
 from trainkit.data.advice import Outcome, with_advice
 from trainkit.data.columns import Reading, Undecided, as_column, renamed, some, usual_spellings, values_of
-from trainkit.data.copies import PIXEL_HASH, find_groups, find_seen, items_at, look_at, marks_of
+from trainkit.data.combinations import has_several, labels_in
+from trainkit.data.copies import PIXEL_HASH, Survey, find_groups, find_seen, items_at, marks_of
 from trainkit.data.files import list_folder
-from trainkit.data.images import Framing, Items, check_depth
+from trainkit.data.images import Items, check_depth
 from trainkit.data.index import (
     DataRequest,
     Index,
@@ -33,7 +34,6 @@ from trainkit.data.index import (
     with_held_out,
     with_their_groups,
 )
-from trainkit.data.labels import has_several, labels_in
 from trainkit.data.roles import Purpose, Split
 from trainkit.data.seen import Seen, seen_by_model, with_parent
 from trainkit.data.sources import Lister, Source, read_sources
@@ -54,6 +54,8 @@ class Found:
     versions: np.ndarray | None = None  # a name that the versions of one picture share
     undecided: str = ""  # why there are no labels, where more than one column could be the label
     trained: np.ndarray | None = None  # see ImageData
+    readable: np.ndarray | None = None  # true for the images that need not be tried before a pass over them
+    is_settled: bool = True  # false until `divided` has looked at the images
 
 
 class Understood(NamedTuple):
@@ -160,7 +162,8 @@ def list_images(understood: Understood) -> Found:
     """Today's reading of the data as an Index, before any file is read or any image is held out."""
     parts, classes, unseen = understood
     _, table, roles = parts[0][0]
-    for role, (source, split) in zip(("training", "evaluation"), parts, strict=False):
+    for source, split in parts:
+        role = "training" if split is roles.splits[0] and source.flag != "eval_split" else "evaluation"
         line = f"{role} split: {len(split.rows):,} images from {split.name} in {source.table.place}"
         line += f", labelled by {some(roles.label)}" if roles.classes else ", with no labels"
         if split.groups is not None:
@@ -181,7 +184,7 @@ def list_images(understood: Understood) -> Found:
     is_as_published = table.source["kind"] == "named" and is_whole and parts[0][1].name == "train"
     if is_as_published and classes == table.declared["label"]:
         index = replace(index, identity=table.source["name"])
-    return Found(index, splits, _named_groups(parts), _versions(parts), str(roles.undecided or ""))
+    return Found(index, splits, _named_groups(parts), _versions(parts), str(roles.undecided or ""), is_settled=False)
 
 
 def _named_groups(parts: list[tuple[Source, Split]]) -> np.ndarray | None:
@@ -205,10 +208,8 @@ def _versions(parts: list[tuple[Source, Split]]) -> np.ndarray | None:
     return np.array(names, object)
 
 
-def find_images(
-    request: DataRequest, purpose: Purpose, labels: LabelUse = "none", framing: Framing | None = None
-) -> Found:
-    """`framing` is that in which they will be decoded, if they fit the device."""
+def find_images(request: DataRequest, purpose: Purpose, labels: LabelUse = "none") -> Found:
+    """A run's own images, or else today's, which have yet to be `divided`."""
     kept = request.index
     match = find_again(kept, request) if kept and request.is_own else None
     if kept and match and (request.resumes or match.is_mostly_same(request.max_bad_share)):
@@ -217,14 +218,18 @@ def find_images(
             raise UserError(problem)
         return _as_stored(kept, match, request)
 
-    found = list_images(understand(request, purpose, labels))
+    understood = understand(request, purpose, labels)
+    is_of_others = request.model and not (kept or request.record.data_identity)
+    if is_of_others and purpose == "scoring":  # nothing is known of its training, so the training split plays no part
+        understood = understood._replace(parts=understood.parts[-1:])
+    found = list_images(understood)
     today = found.index
     if kept and request.resumes and has_same_images(kept, today, found.splits):  # under other names
         places = {name: getattr(today, name) for name in ("names", "sizes", "sources", "rows", "revision")}
         return Found(replace(kept, **places), found.splits)
-    if framing and not fits_device(today, request, framing.side):
-        framing = None
-    return divided(found, request, purpose, framing)
+    items = found.splits[0]
+    check_depth([items[at] for at in spread(len(items), 64)], request.white_level, request.bands)
+    return found
 
 
 def fits_device(index: Index, request: DataRequest, side: int) -> bool:
@@ -247,7 +252,11 @@ def _as_stored(kept: Index, match: Match, request: DataRequest) -> Found:
         say(f"note: {len(changed):,} images have changed since this run began, such as {example}")
         index = replace(index, seen_before=_seen_after_changes(kept, match, request))
     last_split = slice(len(kept.labels) - len(match.splits[-1]), None)
-    return Found(index, match.splits, trained=(index.trained | index.leaked)[last_split])
+    readable = None
+    if kept.marks is not None and kept.whole_checksums is not None:
+        readable = kept.marks[:, PIXEL_HASH] != 0
+        readable[match.changed] = False
+    return Found(index, match.splits, trained=(index.trained | index.leaked)[last_split], readable=readable)
 
 
 def _seen_after_changes(kept: Index, match: Match, request: DataRequest) -> np.ndarray:
@@ -264,11 +273,9 @@ def _seen_after_changes(kept: Index, match: Match, request: DataRequest) -> np.n
     return seen | find_seen(marks, newly_trained)
 
 
-def divided(found: Found, request: DataRequest, purpose: Purpose, framing: Framing | None = None) -> Found:
+def divided(found: Found, request: DataRequest, purpose: Purpose, survey: Survey) -> Found:
     """With its checksums, its copies, its groups, what the request's model has seen, and any held-out images."""
-    items = found.splits[0]
-    check_depth([items[at] for at in spread(len(items), 64)], request.white_level, request.bands)
-    survey = look_at(found.splits, found.index.revision, request.bands, framing)
+    found = replace(found, readable=survey.marks[:, PIXEL_HASH] != 0, is_settled=True)
     index = replace(with_checksums(found.index, survey.checksums), marks=survey.marks)
     is_published = index.sources[0]["kind"] == "named"  # it keeps its protocol
     if not is_published:

@@ -1,20 +1,14 @@
-"""What the values of the label's columns mean: one class for each image, or several labels.
+"""What the values of the label's columns mean: one class for each image, or several labels."""
 
-An image with several labels has the class that is their sorted list in JSON, such as ["green", "red"].
-"""
-
-import ast
-import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 
 from trainkit.data import columns as c
 from trainkit.data.columns import Reading, Table, as_column, called, paste, renamed, some, spelling, values_of, words_of
+from trainkit.data.combinations import as_class, labels_in
 from trainkit.data.files import is_image
 from trainkit.errors import UserError
 
@@ -26,25 +20,6 @@ FINDINGS = {"1": "1", "true": "1", "yes": "1", "0": "0", "false": "0", "no": "0"
 MISSING = r"(?i)nan|n/a|null|#[a-z/0]+[!?]?"  # the last are a spreadsheet's errors
 AS_CLASSES = "--label-kind classes"
 AS_SEVERAL = "--label-kind several"
-
-
-def as_class(labels: Iterable[object]) -> str:
-    return json.dumps(sorted(set(map(str, labels))), ensure_ascii=False)
-
-
-def labels_in(name: str) -> list[str]:
-    """Those of a list, as JSON or Python writes it. Any other name is one label."""
-    if name.startswith(("[", "{")):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = ast.literal_eval(name)
-            value = value.get("choices") if isinstance(value, dict) else value  # Label Studio's
-            if isinstance(value, list) and all(isinstance(each, int | str) for each in value):
-                return list(map(str, value))
-    return [name]
-
-
-def has_several(classes: Sequence[str]) -> bool:
-    return bool(classes) and all(labels_in(name) != [name] for name in classes)
 
 
 def is_number(text: str) -> bool:

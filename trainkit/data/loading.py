@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,11 +16,12 @@ from PIL import Image
 from trainkit.data.advice import Outcome, with_advice
 from trainkit.data.arrow import table_files
 from trainkit.data.columns import NONE, Reading, Undecided
+from trainkit.data.copies import look_on_all
 from trainkit.data.decoding import Unread, decode, decoded_path
 from trainkit.data.files import Files, list_folder
 from trainkit.data.images import Centring, Framing, Items, check_depth
 from trainkit.data.index import DataRequest, Index, open_items, select
-from trainkit.data.indexing import LabelUse, check_split, describe_split, find_images, fits_device
+from trainkit.data.indexing import Found, LabelUse, check_split, describe_split, divided, find_images, fits_device
 from trainkit.data.pairs import check_pairs
 from trainkit.data.roles import Purpose, chosen_rows
 from trainkit.data.sets import ImageData, ImageSet
@@ -73,15 +75,11 @@ def load_data(
         labels = "classes or several" if several_labels else "classes"
     framing = Framing(side, crop_zoom or 1.0, resample, pad, request.white_level, stretch, centring, request.bands)
 
-    found = None
-    if accelerator.is_main_process:
-        found = find_images(request, purpose, labels, None if crop_zoom else framing)
-        if training:
-            check_split(found.index, request)
-    shared = broadcast_object_list([found and replace(found, splits=[])])[0]
-    with accelerator.local_main_process_first():  # one process on each machine downloads or converts
-        found = found or replace(shared, splits=open_items(shared.index, request))
+    began = time.time()
+    found = _find_on_all(accelerator, request, purpose, labels, None if crop_zoom else framing)
     index = found.index
+    if training and accelerator.is_main_process:  # only it knows whether the run resumes
+        check_split(index, request)
     held_out = len(found.splits) == 1
     leaked = index.leaked
     if not training and (found.trained is not None or (index.trained | leaked).all()):
@@ -96,7 +94,7 @@ def load_data(
     for number, items in enumerate(found.splits):
         path = decoded_path(index.revision, number, items, framing)
         pixels, unread = decode(accelerator, items, framing, path) if resident else (None, {})
-        splits.append((replace(_split(index, leaked, number, items, framing), pixels=pixels), unread))
+        splits.append((replace(_split(found, leaked, number, framing), pixels=pixels, readable_at=began), unread))
     train, train_faults = splits[0]
     val, val_faults = splits[-1]
     if held_out:
@@ -124,6 +122,31 @@ def load_data(
         index=index,
         undecided=found.undecided,
     )
+
+
+def _find_on_all(
+    accelerator: Accelerator, request: DataRequest, purpose: Purpose, labels: LabelUse, framing: Framing | None
+) -> Found:
+    """The main process decides. `framing` is that in which the images will be decoded, if they fit the device."""
+    is_main = accelerator.is_main_process
+
+    def shared(found: Found | None) -> Found:
+        return broadcast_object_list([found and replace(found, splits=[], named_groups=None, versions=None)])[0]
+
+    def opened(index: Index) -> list[Items]:
+        with accelerator.local_main_process_first():  # one process on each machine downloads or converts
+            return found.splits if found else open_items(index, request)
+
+    found = find_images(request, purpose, labels) if is_main else None
+    listed = shared(found)
+    splits = opened(listed.index)
+    if not listed.is_settled:
+        if framing and not fits_device(listed.index, request, framing.side):
+            framing = None
+        survey = look_on_all(accelerator, splits, listed.index.revision, request.bands, framing)
+        found = divided(found, request, purpose, survey) if found and survey else None
+        listed = shared(found)
+    return replace(listed, splits=splits)
 
 
 def load_unlabelled(
@@ -187,10 +210,13 @@ def _items_in(place: Path, where: list[str] | None, flag: str) -> Items:
     return list(map(Path, items)) if isinstance(items, Files) else items
 
 
-def _split(index: Index, leaked: np.ndarray, number: int, items: Items, framing: Framing) -> ImageSet:
+def _split(found: Found, leaked: np.ndarray, number: int, framing: Framing) -> ImageSet:
+    index = found.index
+    items = found.splits[number]
     span = slice(index.first_split, None) if number else slice(index.first_split)
+    groups, readable = (None if each is None else each[span] for each in (index.groups, found.readable))
     images = ImageSet(items, np.arange(len(items)), torch.tensor(index.labels[span]), framing)
-    return replace(images, groups=None if index.groups is None else index.groups[span], leaked=leaked[span])
+    return replace(images, groups=groups, leaked=leaked[span], readable=readable)
 
 
 def _without_bad(images: ImageSet, unread: Unread, share: float, training: bool) -> ImageSet:

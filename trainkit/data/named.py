@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from filelock import FileLock
-from torchvision import datasets
 
 from trainkit.data.columns import Table
 from trainkit.data.downloads import download
@@ -30,11 +29,11 @@ from trainkit.store.files import cache_dir
 
 # Each dataset's torchvision class, and the folder that it makes.
 TORCHVISION = {
-    "cifar10": (datasets.CIFAR10, "cifar-10-batches-py"),
-    "cifar100": (datasets.CIFAR100, "cifar-100-python"),
-    "mnist": (datasets.MNIST, "MNIST"),
-    "fashion-mnist": (datasets.FashionMNIST, "FashionMNIST"),
-    "omniglot": (datasets.Omniglot, "omniglot-py"),
+    "cifar10": ("CIFAR10", "cifar-10-batches-py"),
+    "cifar100": ("CIFAR100", "cifar-100-python"),
+    "mnist": ("MNIST", "MNIST"),
+    "fashion-mnist": ("FashionMNIST", "FashionMNIST"),
+    "omniglot": ("Omniglot", "omniglot-py"),
 }
 ARCHIVES = [f"{split}-{part}-ubyte.gz" for split in ("train", "t10k") for part in ("images-idx3", "labels-idx1")]
 # The two MNISTs share those names. Checksums cannot tell them apart, as Debian compresses its copy afresh.
@@ -48,6 +47,12 @@ ON_THE_HUB = {
 IMAGE_BYTES = 3 * 32 * 32
 MAX_MEMBER_BYTES = 2**28  # of a CIFAR archive; the largest official one has 148 MiB
 Split = tuple[Any, Any]  # its images and their labels
+
+
+def _torchvision_class(name: str) -> Any:
+    from torchvision import datasets  # slow to import
+
+    return getattr(datasets, TORCHVISION[name][0])
 
 
 def sets_in(folder: Path) -> dict[str, Path]:
@@ -112,7 +117,8 @@ def read_named(name: str, root: Path) -> Table:
         digits = load_digits()
         return _table(name, [(np.rint(digits.images * 255 / 16).astype(np.uint8), digits.target)], "0123456789")
     root = sets_in(root).get(name, root)
-    kind, made = TORCHVISION[name]
+    kind = _torchvision_class(name)
+    _, made = TORCHVISION[name]
     if name == "omniglot":
         if not _has_archives(name, root) and _lacks_a_set(root / made):
             for part, md5 in kind.zips_md5.items():
@@ -137,13 +143,14 @@ def _lacks_a_set(folder: Path) -> bool:
     sets = {path.name for path in folder.glob("images_*")}
     if "images_background.zip" not in sets:
         return not sets
-    archives = [folder / f"{part}.zip" for part in datasets.Omniglot.zips_md5]
+    archives = [folder / f"{part}.zip" for part in _torchvision_class("omniglot").zips_md5]
     return not all(zipfile.is_zipfile(each) for each in archives)
 
 
 def _mnist_files(name: str, root: Path) -> list[Path]:
     """In the order of ARCHIVES: as published, as torchvision has left them, or else downloaded."""
-    kind, made = TORCHVISION[name]
+    kind = _torchvision_class(name)
+    _, made = TORCHVISION[name]
     raw = root / made / "raw"
     if _has_archives(name, root):
         return [root / file for file in ARCHIVES]
@@ -227,7 +234,7 @@ def read_cifar_archive(path: Path) -> Table:
         classes = _class_names(files)
     with path.open("rb") as file:
         checksum = hashlib.file_digest(file, "md5").hexdigest()
-    official = {datasets.CIFAR10.tgz_md5: "cifar10", datasets.CIFAR100.tgz_md5: "cifar100"}
+    official = {_torchvision_class(name).tgz_md5: name for name in ("cifar10", "cifar100")}
     return _table(official.get(checksum, f"cifar-{checksum}"), splits, classes)
 
 

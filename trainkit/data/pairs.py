@@ -124,6 +124,7 @@ def check_pairs(table: Table, accepted: set[str], as_label: set[str], flag: str 
     if table.names is None:
         return []
     found, sampled = _pairs(table, table.names.loc[table.frame.index])
+    is_dataset = flag == "--where"  # among samples, a near copy is the real image beside its reconstruction
     versions = []
     for column, pairs in sorted(found.items(), key=lambda each: np.mean([pair.differences for pair in each[1]])):
         is_only_level = table.folders == [column]
@@ -133,7 +134,7 @@ def check_pairs(table: Table, accepted: set[str], as_label: set[str], flag: str 
             dropped, are_copies = _by_pixels(table, pairs)
             row_counts = _label_rows(table, pairs)
             is_kept |= row_counts == {2}  # a label file names each of them
-            is_kept |= are_copies and column not in table.folders and 1 not in row_counts
+            is_kept |= is_dataset and are_copies and column not in table.folders and 1 not in row_counts
 
         # Most files have a namesake with another ending, though the pixels do not show why.
         are_most = 2 * sum(pair.differences == 1 for pair in pairs) > sampled and len(pairs) > 1
@@ -146,7 +147,7 @@ def check_pairs(table: Table, accepted: set[str], as_label: set[str], flag: str 
         elif dropped:
             one, other = (table.items[row] for row in next(pair for pair in pairs if dropped & {*pair.values}).rows)
             choices = _choices(table, column, pairs, dropped, flag)
-            if is_by_names and flag == "--where":
+            if is_by_names and is_dataset:
                 choices.insert(1, paste("--label-column", column))
             problem = f"the files pair up as images and their masks or versions do, such as {one} and {other}"
             raise table.undecided(problem, *choices)

@@ -1,5 +1,8 @@
 """Images as the scripts use them: one uint8 tensor on the device, or read from disk when they are too many."""
 
+import os
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,16 +12,17 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from trainkit.data.images import LEAST_DRAFT, BadImage, Framing, Items, open_small, read_square
-from trainkit.data.index import index_bytes, read_index
-from trainkit.errors import UserError
+from trainkit.data.images import LEAST_DRAFT, BadImage, Framing, Item, Items, open_small, read_square
+from trainkit.errors import UserError, say
 from trainkit.launch.devices import to_device
 from trainkit.launch.options import DataOptions
-from trainkit.run.bad_images import Faults, Tally, stand_ins
+from trainkit.run.bad_images import Faults, Tally, replace_bad, stand_ins
 from trainkit.run.batches import InOrder, leave_out_unreadable
 from trainkit.seeds import generator
 from trainkit.store.files import size_and_time
 from trainkit.store.record import INDEX, TrainingRecord
+
+CLOCK_SECONDS = 0.05  # by which a file's time may lag
 
 
 class Batch(NamedTuple):
@@ -43,6 +47,9 @@ class ImageSet:
     bad: Tally = field(default_factory=Tally)  # the images that were replaced or left out
     groups: np.ndarray | None = None  # for each item, a number that its copies and its group share
     leaked: np.ndarray | None = None  # for each item, whether it is for evaluation, and yet the model has seen it
+    readable: np.ndarray | None = None  # for each item, whether it is known to have been readable at `readable_at`
+    readable_at: float = field(default_factory=time.time)
+    skips_unreadable: bool = False  # an image that cannot be read is then black, with -1 among the batch's indices
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -72,17 +79,23 @@ class ImageSet:
             return Batch(pixels.permute(0, 3, 1, 2), self.labels[indices], noise, indices)
 
         places = noise[:, :2].tolist() if self.random_crop else [[0.5, 0.5]] * len(indices)
-        found = [self._read(index, place, faults) for index, place in zip(indices.tolist(), places, strict=True)]
-        used = [index for index, _ in found]
-        pixels = torch.from_numpy(np.stack([square for _, square in found]))
-        return Batch(pixels.permute(0, 3, 1, 2), self.labels[used], noise, indices)
+        side = self.framing.side
+        squares = np.empty((len(indices), side, side, 3), np.uint8)
+        used = indices.tolist()
+        for row, place in enumerate(places):
+            used[row], squares[row] = self._read(used[row], place, faults)
+        if self.skips_unreadable:
+            indices = torch.tensor(used)
+        return Batch(torch.from_numpy(squares).permute(0, 3, 1, 2), self.labels[used], noise, indices)
 
-    def _read(self, index: int, place: list[float], faults: Faults | None) -> tuple[int, np.ndarray]:
+    def _read(self, index: int, place: list[float], faults: Faults | None) -> tuple[int, np.ndarray | int]:
         first = None
         for candidate in stand_ins(index, len(self)):
             try:
                 return candidate, read_square(self.items[int(self.rows[candidate])], self.framing, *place)
             except BadImage as error:
+                if self.skips_unreadable:
+                    return -1, 0
                 if faults is None:
                     raise
                 first = first or error
@@ -96,8 +109,11 @@ class ImageSet:
         return size_and_time(item) if isinstance(item, str | Path) else "in a table"
 
     def fault(self, position: int) -> tuple[str, str] | None:
+        row = int(self.rows[position])
+        if self.readable is not None and self.readable[row] and _is_untouched(self.items[row], self.readable_at):
+            return None
         try:
-            open_small(self.items[int(self.rows[position])], LEAST_DRAFT, self.framing.white, self.framing.bands)
+            open_small(self.items[row], LEAST_DRAFT, self.framing.white, self.framing.bands)
         except BadImage as error:
             return error.name, error.reason
         return None
@@ -118,6 +134,14 @@ class ImageSet:
         indices = torch.randperm(len(self), generator=generator("sample"))[:count]
         faults: Faults | None = {} if len(self) > 1 else None
         return self.take(indices, torch.full((len(indices), 8), 0.5), faults).images.cpu()
+
+
+def _is_untouched(item: Item, since: float) -> bool:
+    if not isinstance(item, str | Path):
+        return True
+    with suppress(OSError):
+        return os.stat(item).st_ctime < since - CLOCK_SECONDS and os.access(item, os.R_OK)
+    return False
 
 
 @dataclass(frozen=True)
@@ -153,6 +177,8 @@ class ImageData:
 
     def files_for_run(self, folder: Path) -> dict[str, bytes]:
         """A run keeps the index that it began with, against which changes are measured, unless names have changed."""
+        from trainkit.data.index import index_bytes, read_index  # pandas is slow to import
+
         kept = read_index(folder)
         if kept and np.array_equal(kept.names, self.index.names):
             return {}
@@ -169,6 +195,34 @@ def drop_unreadable(accelerator: Accelerator, options: DataOptions, images: Imag
     """
     order = InOrder(images)
     list(leave_out_unreadable(accelerator, options, order))
-    if order.positions is None:
+    if not order.faults:
         return images
-    return replace(images.subset(order.positions), bad=images.bad.reporting(order.faults, training=False))
+    return replace(
+        images.subset(order.positions[: order.count]), bad=images.bad.reporting(order.faults, training=False)
+    )
+
+
+def read_part(images: ImageSet, indices: Tensor, max_bad_share: float) -> ImageSet:
+    """After a pass over a dataset that `skips_unreadable`, with its batches' indices: the images that were read."""
+    is_bad = (indices < 0).numpy()
+    faults = dict(images.fault(at) or (f"number {at}", "a passing fault") for at in np.flatnonzero(is_bad).tolist())
+    positions, bad = replace_bad(is_bad, faults, max_bad_share, training=False)
+    return replace(images.subset(torch.from_numpy(positions)), bad=images.bad | bad, skips_unreadable=False)
+
+
+def unseen_images(data: ImageData) -> ImageSet:
+    """Return the evaluation split, or all of a dataset that has none, without any image that the model has seen.
+
+    Args:
+        data: loaded with the request of `start_evaluation`.
+    """
+    images = data.train.joined(data.val) if data.held_out else data.val
+    if data.trained is None:
+        say("warning: the model has no record of its training images, so none can be left out of this score")
+    elif data.trained[images.rows].any():
+        fresh = np.flatnonzero(~data.trained[images.rows])
+        say(f"note: {len(images) - len(fresh):,} images are left out, as the model has seen them or their groups")
+        images = images.subset(torch.from_numpy(fresh))
+    if not len(images):
+        raise UserError("--data has no image left to score: give images that the model was not trained on")
+    return images

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from trainkit.data.arrow import arrow_table, shards_source, table_files
 from trainkit.data.columns import NONE, READING_FLAGS, Reading, Table, folder_table, some, values_of, words_of
+from trainkit.data.combinations import has_several
 from trainkit.data.files import Listing, is_image, list_folder, walk
 from trainkit.data.images import EXTENSIONS, GET_HEIF, HEIC, can_read_heic
 from trainkit.data.index import DataRequest
 from trainkit.data.label_files import is_named_for_labels, label_files, with_label_files
-from trainkit.data.labels import has_several
 from trainkit.data.named import is_cifar_archive, read_cifar_archive, read_published, sets_in
 from trainkit.data.roles import Purpose, Roles, choose_roles
 from trainkit.errors import UserError, blame, say

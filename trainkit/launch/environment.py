@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import traceback
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -107,14 +108,46 @@ def in_notebook() -> bool:
     return "IPython" in sys.modules and sys.modules["IPython"].get_ipython() is not None
 
 
+class Script(NamedTuple):
+    path: Path
+    package: str  # under python -m, or if it was imported from one
+
+
+def running_script() -> Script:
+    """The script whose `main` is running, which a sweep may have imported. Without one, the launched program."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        names = frame.f_globals
+        function = frame.f_code.co_name
+        if function == "<module>" and names.get("__name__") == "__main__":
+            break
+        if function == "main" and "__file__" in names and _imports_trainkit(names):
+            return Script(Path(os.path.abspath(names["__file__"])), names.get("__package__") or "")
+    return launched_program()
+
+
+def _imports_trainkit(names: dict[str, object]) -> bool:
+    """Other libraries have a `main` too."""
+    return any(value is sys.modules["trainkit"] for value in names.values())
+
+
+def launched_program() -> Script:
+    return Script(Path(os.path.abspath(sys.argv[0])), getattr(sys.modules["__main__"], "__package__", None) or "")
+
+
 def script_name() -> str:
+    script = running_script()
+    return program_name() if script == launched_program() else script.path.stem
+
+
+def program_name() -> str:
+    """That of the script, or of the sweep or the notebook that has imported it."""
     name = Path(sys.argv[0]).stem
     return "notebook" if name in NOTEBOOKS else name
 
 
 def script_arguments() -> list[str]:
     """Without those that a notebook's kernel was started with."""
-    if in_notebook() and script_name() == "notebook":
+    if in_notebook() and program_name() == "notebook":
         return [word for word in sys.argv[1:] if word not in sys.orig_argv]
     return sys.argv[1:]
 
@@ -143,12 +176,12 @@ LAUNCHER = find_launcher()  # at import: once it has died, nothing tells that th
 def command_with(*words: object) -> str:
     """The command that started this job, with other flags. It can be pasted in any working directory."""
     flags = [str(word) for word in words]
-    if script_name() == "notebook":
+    if program_name() == "notebook":
         return f"main({flags})"
     program = LAUNCHER.words if LAUNCHER else sys.orig_argv[:1]
     if os.sep in program[0]:
         program = [os.path.abspath(program[0]), *program[1:]]
-    return shlex.join([*program, os.path.abspath(sys.argv[0]), *flags])
+    return shlex.join([*program, str(running_script().path), *flags])
 
 
 def shard_count() -> int:

@@ -8,10 +8,13 @@ from dataclasses import KW_ONLY, MISSING, dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
 from trainkit.errors import UserError
+from trainkit.launch.environment import local_processes, usable_cores
 
 DATASET_NAMES = ("cifar10", "cifar100", "mnist", "fashion-mnist", "omniglot", "digits")  # which win over any folder
 DATA_PATHS = ("data", "train_split", "eval_split", "label_table")  # the options that change when the data moves
 Values = Mapping[str, Any]  # by the options' names
+WORKERS = min(16, max(2, usable_cores(local_processes()) - 1))  # one core is left to train
+WORKERS_HELP = "loader processes for data on disk, for each process; by default from its share of the cores"
 
 
 def option(
@@ -110,7 +113,7 @@ class DataOptions(LaunchOptions):
     dataset_dir: str | None = option(None, "where named datasets are kept; by default a user cache", free=True)
     image_size: int | None = option(None, "side in pixels that images are brought to", low=1, high=8192)
     max_device_gib: float = option(2.0, "larger datasets are read from disk, not held on the device", low=0, free=True)
-    workers: int = option(4, "loader processes for data on disk; at most one a core", low=0, high=256, free=True)
+    workers: int = option(WORKERS, WORKERS_HELP, low=0, high=256, free=True)
     _: KW_ONLY
     train_split: str | None = option(None, "the split to train on, by name or path; . is the whole folder")
     eval_split: str | None = option(None, "the split to evaluate on, by name or path; none holds out a tenth")
@@ -152,7 +155,7 @@ class RunOptions(LaunchOptions):
         "auto", "carry rounding errors into the next step; auto is on at 1 to 3 bits with nearest rounding"
     )
     _: KW_ONLY
-    workers: int = option(4, "loader processes for data on disk; at most one a core", low=0, high=256, free=True)
+    workers: int = option(WORKERS, WORKERS_HELP, low=0, high=256, free=True)
     eval_seed: int = option(42, "the seed of evaluation's noise, masks and episodes", low=0, high=2**63 - 1)
     dist_backend: Literal["nccl", "gloo", "cgx"] | None = option(
         None, "by default nccl on GPUs and gloo on CPUs; cgx is the default one with --quantization-bits", free=True

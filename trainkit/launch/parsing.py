@@ -4,12 +4,11 @@ import argparse
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import MISSING, Field, fields
 from difflib import get_close_matches
 from functools import cached_property, partial
-from typing import Any, NoReturn
-
-from transformers import HfArgumentParser
-from transformers.hf_argparser import string_to_bool
+from types import NoneType, UnionType
+from typing import Any, Literal, NoReturn, Union, get_args, get_origin, get_type_hints
 
 from trainkit.errors import UserError, say_once
 from trainkit.launch.options import DataOptions, LaunchOptions, RunOptions, flag, has_flag
@@ -31,14 +30,13 @@ HEADINGS = {
     "training": list(RunOptions.__dataclass_fields__),
 }
 OWN = "this script's"
+ANSWERS = dict.fromkeys(["yes", "y", "true", "t", "1"], True) | dict.fromkeys(["no", "n", "false", "f", "0"], False)
 METAVARS = {int: "N", float: "X"}
 
 
 def typed_flags(kind: type[LaunchOptions], argv: Sequence[str]) -> dict[str, Any]:
     """The options that the command line sets, and no others. Exits after --help."""
     parser = _Parser(kind, shows_all="--help-all" in argv)
-    if kind.tf32 is None:  # HfArgumentParser makes a --no-NAME only for what is on by default
-        parser.add_argument("--no_tf32", action="store_false", dest="tf32")
     if not has_flag(kind, "config"):
         parser.add_argument("--config", help="a run.json or results.json to repeat, or a YAML file of options")
     for name in NOT_NEEDED:
@@ -61,14 +59,16 @@ class _JoinWithCommas(argparse.Action):
         setattr(namespace, self.dest, ",".join(values))
 
 
-class _Parser(HfArgumentParser):
-    """Takes dashes and underscores alike, and lists the script's own options before the shared ones."""
+class _Parser(argparse.ArgumentParser):
+    """Takes dashes and underscores alike, and lists the script's own options before the shared ones.
+
+    It reads a dataclass as transformers' HfArgumentParser does, whose import would take a third as long as torch's.
+    """
 
     def __init__(self, kind: type[LaunchOptions], shows_all: bool) -> None:
         self.kind = kind
         self.shows_all = shows_all
         super().__init__(
-            kind,
             usage=argparse.SUPPRESS,
             description=sys.modules["__main__"].__doc__,
             add_help=False,
@@ -76,6 +76,17 @@ class _Parser(HfArgumentParser):
         )
         self.allow_abbrev = False
         self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse would take -1e-8 for a flag
+        types = get_type_hints(kind)
+        for spec in fields(kind):
+            if spec.init:
+                self._add_field(spec, types[spec.name])
+
+    def _add_field(self, spec: Field, annotation: Any) -> None:
+        default = spec.default if spec.default_factory is MISSING else spec.default_factory()
+        settings = {**spec.metadata, **_settings_of_type(annotation), "default": default}
+        self.add_argument(f"--{spec.name}", *settings.pop("aliases", ()), **settings)
+        if settings["type"] is _yes_or_no and (default is True or spec.name == "tf32"):
+            self.add_argument(f"--no_{spec.name}", action="store_false", dest=spec.name)
 
     @cached_property
     def groups(self) -> dict[str, Any]:
@@ -85,8 +96,8 @@ class _Parser(HfArgumentParser):
         self.groups["common"].add_argument("--help-all", action="help", help="list the other options too")
         self.groups["common"].add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
 
-    def add_argument(self, *names: str, **settings: Any) -> None:
-        """HfArgumentParser calls this for each field, with the field's metadata among the settings."""
+    def add_argument(self, *names: str, **settings: Any) -> Any:
+        """A field's metadata may be among the settings."""
         long_names = [_option_name(name) for name in names if name.startswith("--")]
         name = settings.get("dest", long_names[0])
         if name in self.kind.omitted:
@@ -121,6 +132,24 @@ class _Parser(HfArgumentParser):
         return very_close or completions or get_close_matches(mistyped, known, 1)
 
 
+def _settings_of_type(annotation: Any) -> dict[str, Any]:
+    if get_origin(annotation) in (Union, UnionType):
+        kinds = [each for each in get_args(annotation) if each is not NoneType]
+        annotation = str if str in kinds else kinds[0]
+    if get_origin(annotation) is Literal:
+        choices = {str(choice): choice for choice in get_args(annotation)}
+        return {"choices": list(choices.values()), "type": lambda word: choices.get(word, word)}
+    if get_origin(annotation) is list:
+        return {"type": get_args(annotation)[0], "nargs": "+"}
+    return {"type": _yes_or_no if annotation is bool else annotation}
+
+
+def _yes_or_no(word: str) -> bool:
+    if word.lower() not in ANSWERS:
+        raise argparse.ArgumentTypeError(f"it takes yes or no, and not {word!r}")
+    return ANSWERS[word.lower()]
+
+
 def _argparse_settings(name: str, field_settings: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `add_argument` for one option."""
     ours = ("bounds", "free", "first", "runs_code")
@@ -131,7 +160,7 @@ def _argparse_settings(name: str, field_settings: dict[str, Any]) -> dict[str, A
 
     if settings.get("action") == "store_false":  # the --no-NAME of an option that is on by default
         settings["help"] = f"turn {flag(name)} off"
-    elif settings.get("type") is string_to_bool:  # also one that may be left unset needs no value
+    elif settings.get("type") is _yes_or_no:  # also one that may be left unset needs no value
         settings |= {"nargs": "?", "const": True, "metavar": "yes|no"}
     elif "choices" not in settings:
         settings.setdefault("metavar", METAVARS.get(settings.get("type", str), "TEXT"))

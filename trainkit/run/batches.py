@@ -1,6 +1,5 @@
 """Which examples each process sees: in training a function of the seed and the step, in evaluation each one once."""
 
-import atexit
 import math
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property, lru_cache, partial
+from multiprocessing.util import Finalize
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
@@ -148,8 +148,12 @@ class Share(NamedTuple):
     error: str = ""  # a worker's exception would arrive wrapped in its traceback
 
 
+class ByStep(Dataset):
+    """Its items follow from a step's number alone, so a loader over it needs no restoring."""
+
+
 @dataclass
-class Shares(Dataset, Generic[Taken]):
+class Shares(ByStep, Generic[Taken]):
     """Item n is this process's share of step n."""
 
     examples: Examples[Taken]
@@ -181,19 +185,20 @@ class InOrder(Dataset, Generic[Taken]):
     """Each example once. `leave_out_unreadable` may shorten it between two passes."""
 
     examples: Examples[Taken]
-    positions: Tensor | None = None  # of the examples that can be read; by default all
     stamps: dict[int, object] = field(default_factory=dict)  # of this process's share of the files, when last read
     faults: Faults = field(default_factory=dict)  # of those that cannot be read
 
+    def __post_init__(self) -> None:
+        self.count = len(self.examples)
+        self.positions = torch.arange(self.count)  # the first `count` are those of the examples that can be read
+        if isinstance(self.examples, FileExamples) and self.examples.streamed:
+            self.positions.share_memory_()  # with the workers, which outlive a pass
+
     def __len__(self) -> int:
-        if self.positions is None:
-            return len(self.examples)
-        return len(self.positions)
+        return self.count
 
     def __getitems__(self, indices: list[int]) -> Taken:
-        positions = torch.tensor(indices)
-        if self.positions is not None:
-            positions = self.positions[positions]
+        positions = self.positions[indices]
         noise = torch.full((len(indices), NOISE_COLUMNS), 0.5)
         noise[:, Noise.SPARE_1 : Noise.SPARE_2 + 1] = self.spare_noise[positions]
         return self.examples.take(positions, noise)
@@ -236,7 +241,8 @@ def leave_out_unreadable(accelerator: Accelerator, options: RunOptions | DataOpt
         raise TooManyBad(reason)
     readable = torch.ones(len(images), dtype=torch.bool)
     readable[[position for position, _, _ in found]] = False
-    order.positions = readable.nonzero()[:, 0]
+    order.count = int(readable.sum())
+    order.positions[: order.count] = readable.nonzero()[:, 0]
 
 
 def eval_loader(
@@ -260,7 +266,8 @@ def eval_loader(
     """
     source = as_examples(examples, collate_fn)
     share = math.ceil(min(batch_size, len(source)) / accelerator.num_processes)
-    return DataLoader(InOrder(source), batch_size=share, **loader_settings(accelerator, source, workers))
+    settings = loader_settings(accelerator, source, workers)
+    return DataLoader(InOrder(source), batch_size=share, persistent_workers=settings["num_workers"] > 0, **settings)
 
 
 def index_loader(accelerator: Accelerator, count: int, batch_size: int, first: int = 0) -> DataLoader:
@@ -288,13 +295,16 @@ def usable_workers(workers: int) -> int:
 
 
 def loader_settings(accelerator: Accelerator, examples: Examples[Any], workers: int) -> dict[str, Any]:
-    if not examples.streamed:
-        workers = 0
+    pin_memory = examples.streamed and accelerator.device.type == "cuda"
+    return worker_settings(workers if examples.streamed else 0) | {"pin_memory": pin_memory}
+
+
+def worker_settings(workers: int) -> dict[str, Any]:
     if workers:
-        atexit.register(end_workers)  # they ignore the SIGTERM with which Python would end them, and it would wait
+        # They ignore the SIGTERM with which Python would end them, and it would wait. A Process skips `atexit`.
+        Finalize(None, end_workers, exitpriority=0)
     return {
         "num_workers": usable_workers(workers),
-        "pin_memory": examples.streamed and accelerator.device.type == "cuda",
         "collate_fn": _unchanged,
         "worker_init_fn": _ignore_stop_signals,
         "generator": torch.Generator(),  # a loader without one draws from the global stream when it starts

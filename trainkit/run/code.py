@@ -4,6 +4,7 @@ Of trainkit, only the tasks count. They hold what is particular to an experiment
 """
 
 import ast
+import re
 import stat
 import sys
 import sysconfig
@@ -17,7 +18,7 @@ from typing import NamedTuple
 
 from trainkit.errors import say
 from trainkit.launch.classes import IMPORTED, root_of_runs_copy
-from trainkit.launch.environment import in_notebook
+from trainkit.launch.environment import Script, in_notebook, launched_program, running_script
 from trainkit.launch.options import Values
 from trainkit.run.git import ignored_files
 from trainkit.store.files import digest, replacing
@@ -46,18 +47,39 @@ class Code(NamedTuple):
 
 def read_code() -> Code:
     """A notebook's code cannot be known, and gets a fingerprint that nothing else has."""
-    script = Path(sys.argv[0]).absolute()
-    if in_notebook() or not script.is_file():
+    script = running_script()
+    program = launched_program()
+    if in_notebook() or not (script.path.is_file() and program.path.is_file()):
         return Code({}, f"unknown-{uuid.uuid4().hex[:8]}")
 
-    package = getattr(sys.modules["__main__"], "__package__", None) or ""  # under python -m
-    script_file = _read_source(script, package)
-    files = {"/".join([*filter(None, package.split(".")), script.name]): script_file}
-    # Following the import statements finds the modules that a function has yet to import.
-    pending = [*script_file.imports, *_loaded_modules_beside(script)]
+    script_file = _read_source(script.path, script.package)
+    files = {_name_of(script): script_file}
     of_classes = {name: _read_source(path, _package_of(name)) for name, path in IMPORTED.items() if name not in files}
-    for file in of_classes.values():
-        pending += file.imports
+    imports = [module for file in (script_file, *of_classes.values()) for module in file.imports]
+    imported = _follow(imports, script.path)
+    loaded = _follow(list(_loaded_modules_beside(script.path)), script.path)
+
+    if not program.path.samefile(script.path):  # a sweep, which is no part of the code while it only passes flags
+        sweep = _read_source(program.path, program.package)
+        of_sweep = {_name_of(program): sweep} | _follow(sweep.imports, script.path)
+        if _may_patch(sweep.text):
+            loaded |= of_sweep
+        else:
+            loaded = {name: file for name, file in loaded.items() if name not in of_sweep}
+    files |= imported | loaded | of_classes
+
+    modules = {name: file.fingerprint for name, file in files.items() if file is not script_file}
+    return Code(files, digest(script_file.fingerprint, modules)[:8])
+
+
+def _name_of(script: Script) -> str:
+    return "/".join([*filter(None, script.package.split(".")), script.path.name])
+
+
+def _follow(imports: list[str], script: Path) -> dict[str, SourceFile]:
+    """The files of these modules and of all that they import, which includes what a function has yet to import."""
+    files: dict[str, SourceFile] = {}
+    pending = list(imports)
     visited = set()
     while pending:
         module = pending.pop()
@@ -70,10 +92,17 @@ def read_code() -> Code:
                 continue
             files[name] = _read_source(path, _package_of(name))
             pending += files[name].imports
-    files |= of_classes
+    return files
 
-    modules = {name: file.fingerprint for name, file in files.items() if file is not script_file}
-    return Code(files, digest(script_file.fingerprint, modules)[:8])
+
+def _may_patch(text: bytes) -> bool:
+    """Whether a program could change a module that it has imported, as `mine.WIDTH = 8` does."""
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            return True
+        if isinstance(node, ast.Call) and re.search(r"setattr|patch|update", ast.unparse(node.func)):
+            return True
+    return False
 
 
 def _package_of(name: str) -> str:

@@ -19,7 +19,7 @@ from accelerate import Accelerator
 
 from trainkit.errors import UserError, say
 from trainkit.launch.classes import split_class
-from trainkit.launch.environment import command_with, in_notebook, script_name
+from trainkit.launch.environment import command_with, in_notebook, program_name, script_name
 from trainkit.launch.job import on_main, start_job
 from trainkit.launch.options import (
     DATA_PATHS,
@@ -119,7 +119,8 @@ def _default_name(kind: type[LaunchOptions], key: Values) -> str:
 
 def _runs_in_default_folders(own_name: str) -> Iterator[StoredRun]:
     """This script's. One that cannot be read stops the job only if its name says that it is this command's."""
-    for folder in sorted(RUNS.glob(f"{glob.escape(script_name())}-*")):
+    names = {script_name(), program_name()}  # releases before 0.4.0 recorded a sweep's runs under its own name
+    for folder in sorted(folder for name in names for folder in RUNS.glob(f"{glob.escape(name)}-*")):
         is_default_name = re.search(r"-[0-9a-f]{8}(-\d+)?$", folder.name) and "-smoke-" not in folder.name
         if not (is_default_name and os.path.exists(folder / "run.json")):
             continue
@@ -131,6 +132,8 @@ def _runs_in_default_folders(own_name: str) -> Iterator[StoredRun]:
             continue
         if stored["script"] == script_name():
             yield StoredRun(folder, stored)
+        elif stored["script"] == program_name():  # it may be another script's, so it is never resumed unasked
+            yield StoredRun(folder, stored | {"key": None})
 
 
 def _runs_of_command(runs: list[StoredRun], key: Values) -> list[StoredRun]:
@@ -192,7 +195,7 @@ def trained_folder(options: LaunchOptions) -> Path:
 
 def gets_fresh_folder(smoke: bool) -> bool:
     """Nothing tells whether a notebook's cells are still those that began a run."""
-    return smoke or in_notebook() or script_name() == "notebook"
+    return smoke or in_notebook() or program_name() == "notebook"
 
 
 def fresh_folder(smoke: bool) -> Path:

@@ -3,13 +3,12 @@
 import json
 import shutil
 import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from importlib.metadata import distributions
 from pathlib import Path
 
-from trainkit.launch.environment import script_name
+from trainkit.launch.environment import running_script, script_name
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -27,7 +26,7 @@ def _head(folder: Path) -> str | None:
 
 def git_facts() -> dict[str, str | bool | None]:
     """For run.json. The script's tree is dirty if a tracked file has changes, or the script is not tracked."""
-    script = Path(sys.argv[0]).resolve()
+    script = running_script().path.resolve()
     folder = Path.cwd() if script_name() == "notebook" else script.parent
     commit = _head(folder)
     is_dirty = None

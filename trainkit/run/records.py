@@ -1,17 +1,13 @@
 """Find the training record of a saved model, wherever that lies."""
 
 import os
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
-
-from trainkit.errors import UserError, blame
+from trainkit.errors import UserError
 from trainkit.old_runs.runs import INDEX_IN_MODEL, record_without_file
 from trainkit.store.record import RECORD, TRAINING, TrainingRecord, load_record
-from trainkit.store.weights import hub_file, is_hub_name
+from trainkit.store.weights import hub_file, is_hub_name, optional_hub_file
 
 
 def read_record(model: str | Path | None) -> TrainingRecord:
@@ -43,8 +39,7 @@ def _download_record(repository: str) -> Path | None:
     except UserError:
         return None  # the model's own loader says what is wrong with its name
     for name in (RECORD, INDEX_IN_MODEL):
-        with blame(f"cannot fetch the record of {repository}", Exception), suppress(EntryNotFoundError):
-            hf_hub_download(repository, name)
+        optional_hub_file(repository, name)
     return folder
 
 

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import gather_object
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
@@ -20,6 +19,7 @@ from trainkit.run import prepared
 from trainkit.run.metrics import stop_diverged
 from trainkit.run.state import Run
 from trainkit.run.summaries import first_difference, summary_of
+from trainkit.store.weights import is_sharded
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 NAMES_SHOWN = 4
@@ -101,7 +101,7 @@ def _replicated_weights(run: Run) -> dict[Tensor, str]:
         names = {parameter: name for name, parameter in model.named_parameters()} | names
     for parameter in prepared.optimized_parameters(run.accelerator):
         names.setdefault(parameter, f"a parameter of shape {tuple(parameter.shape)} outside the prepared models")
-    return {parameter: name for parameter, name in names.items() if not isinstance(parameter, DTensor)}
+    return {parameter: name for parameter, name in names.items() if not is_sharded(parameter)}
 
 
 def _checksum(weight: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ def check_weights(run: Run) -> None:
     """
     accelerator = run.accelerator
     check_gradients_were_averaged(run)
-    parts = [value.to_local() if isinstance(value, DTensor) else value for value in run.model.parameters()]
+    parts = [value.to_local() if is_sharded(value) else value for value in run.model.parameters()]
     finite = [value.isfinite().all() for value in parts]
     finite += [value.isnan().logical_not().all() for value in run.model.buffers()]  # a mask or a bound may be infinite
     norms = [layer for layer in run.model.modules() if isinstance(layer, _BatchNorm)]

@@ -18,7 +18,9 @@ from trainkit.run.checkpoints import DRAFTS, drafting
 from trainkit.run.checks.scores import check_scored_weights, saved_model
 from trainkit.run.code import read_code
 from trainkit.run.leaving import end_early
+from trainkit.run.links import weights_of_run
 from trainkit.run.metrics import ANSWERS, headline, log_evaluation, plain_numbers, stream_rows
+from trainkit.run.model_card import CARD, write_card
 from trainkit.run.outputs import release_folders
 from trainkit.run.replicas import check_weights
 from trainkit.run.sharding import gathered, without_sharding
@@ -56,6 +58,7 @@ def keep_best(run: Run, metric: str, *, higher_is_better: bool) -> None:
     """
     check_weights(run)
     path = run.folder / "best" / "score.json"
+    run.best_by = metric, higher_is_better
 
     def is_best() -> bool:
         score = run.progress.scores[metric]
@@ -85,6 +88,8 @@ def _write_model(run: Run, model: nn.Module, name: str) -> None:
     with drafting(run, name) as draft:
         run.save_model(model, draft)
         save_record(run.record, draft)
+        if not (draft / CARD).exists():
+            write_card(run, model, draft)
         if not target.exists():
             publish(draft, target)
             return
@@ -120,7 +125,20 @@ def finish_run(run: Run, **figures: Any) -> None:
     results["micro_batches"] = run.micro_batches
     if run.progress.gathers:
         results["gathered_batch"] = run.options.batch_size // run.options.grad_accum
-    finish_job(run.accelerator, run.options, run.folder, results | run.bad_images.counts())
+    weights = weights_of_run(run.folder, {}) if run.accelerator.is_main_process else {}
+    fingerprints: dict[str, Any] = {f"{name}_weights": value for name, value in weights.items() if value}
+    finish_job(run.accelerator, run.options, run.folder, results | run.bad_images.counts(), **fingerprints)
+    if run.best_by and run.accelerator.is_main_process:
+        _say_if_best_is_better(run, scores, *run.best_by)
+
+
+def _say_if_best_is_better(run: Run, scores: Mapping[str, Any], metric: str, higher_is_better: bool) -> None:
+    best = read_json(run.folder / "best" / "score.json")
+    if metric in scores and best[metric] != scores[metric] and (best[metric] > scores[metric]) == higher_is_better:
+        say(
+            f"{run.folder / 'best'}, of step {best['step']:,}, beats {run.folder / 'model'}: {metric} "
+            f"{best[metric]:.4g} against {scores[metric]:.4g}"
+        )
 
 
 def finish_job(
@@ -129,6 +147,7 @@ def finish_job(
     folder: Path,
     results: Mapping[str, Any],
     name: str = "results.json",
+    link: Any = None,
     **fingerprints: str,
 ) -> None:
     """Write and print a job's results with its settings, and unlock its folder. Waits for all processes.
@@ -139,12 +158,16 @@ def finish_job(
         folder: from `claim_output`.
         results: the metrics by name.
         name: that of the file.
+        link: from `link_to_model`, for a job that has used a saved model.
         fingerprints: those of the job's inputs, such as `model` and `data`.
     """
     if accelerator.is_main_process:
         settings = {"script": script_name(), "precision": real_precision(accelerator), **asdict(options)}
         del settings["output_dir"]
         settings["fingerprints"] = {"code": read_code().fingerprint, **fingerprints}
+        settings["typed"] = options._origin.words
+        if link:
+            settings["link"] = link
         content = {**results, "num_processes": accelerator.num_processes}
         if ANSWERS in content:
             write_json(folder / "answers.json", content.pop(ANSWERS))

@@ -13,14 +13,13 @@ from accelerate import Accelerator, init_empty_weights
 from accelerate.utils import DynamoBackend, broadcast_object_list
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
 from trainkit.errors import UserError, blame, say
 from trainkit.launch.environment import shard_count
 from trainkit.launch.timeouts import current_timeout, set_timeout
 from trainkit.run import prepared
+from trainkit.store.weights import is_sharded
 
 ADAM_BYTES = 16  # for a parameter: its weight, its gradient and two moments
 
@@ -84,7 +83,7 @@ def shard(accelerator: Accelerator, model: nn.Module, blocks: Iterable[nn.Module
 
     vars(model)["__deepcopy__"] = sharded_copy  # FSDP's own raises an error
 
-    held = sum(each.to_local().numel() for each in model.parameters() if isinstance(each, DTensor))
+    held = sum(each.to_local().numel() for each in model.parameters() if is_sharded(each))
     whole = sum(each.numel() for each in model.parameters())
     layout = f"{shards} processes"
     if replicas > 1:
@@ -119,6 +118,8 @@ def _uses(module: nn.Module) -> Counter[nn.Parameter]:
 def _shard_parts(
     accelerator: Accelerator, model: nn.Module, blocks: list[nn.Module], methods: Sequence[str], mesh: DeviceMesh
 ) -> None:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method  # slow to import
+
     # Autocast alone would keep a bf16 copy of every whole block for backward. The rest may need fp32, as VAR's does.
     dtype = torch.bfloat16 if accelerator.mixed_precision == "bf16" else None
     policies = {block: MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False) for block in blocks}
@@ -144,7 +145,7 @@ def _without_view(output: Tensor) -> Tensor:
 @torch.no_grad()
 def _take_main_weights(part: nn.Module, device: torch.device) -> None:
     for parameter in part.parameters():
-        if not isinstance(parameter, DTensor):
+        if not is_sharded(parameter):
             weight = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
             if not parameter.is_meta:
                 weight.copy_(parameter)
@@ -161,7 +162,7 @@ def share_buffers(objects: Iterable[object]) -> None:
         dist.broadcast(buffer.detach(), 0)
 
 
-def _to_main(shards: DTensor) -> Tensor:
+def _to_main(shards: Any) -> Tensor:
     """Whole, in the main process's host memory. The others get a placeholder."""
     whole = shards.full_tensor().detach()
     if dist.get_rank() != 0:
@@ -169,7 +170,9 @@ def _to_main(shards: DTensor) -> Tensor:
     return whole.to("cpu", copy=True)
 
 
-def _own_part(whole: Tensor, like: DTensor) -> Tensor:
+def _own_part(whole: Tensor, like: Any) -> Tensor:
+    from torch.distributed.tensor import distribute_tensor  # slow to import
+
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).clone()
 
 
@@ -179,14 +182,14 @@ def gathered(models: Iterable[nn.Module], optimizers: Iterable[Any] = ()) -> Ite
 
     def gather_state(optimizer: Any, stored: dict[str, Any]) -> None:
         for number, state in stored["state"].items():
-            parts = {name: value for name, value in state.items() if isinstance(value, DTensor)}
+            parts = {name: value for name, value in state.items() if is_sharded(value)}
             stored["state"][number] = state | {name: _to_main(value) for name, value in parts.items()}
 
     with ExitStack() as stack:
         wholes: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
         for module in (module for model in models for module in model.modules()):
             for name, shards in list(module._parameters.items()):
-                if isinstance(shards, DTensor):
+                if is_sharded(shards):
                     if shards not in wholes:
                         wholes[shards] = nn.Parameter(_to_main(shards), shards.requires_grad)
                     module._parameters[name] = wholes[shards]
@@ -216,7 +219,7 @@ def splitting(models: Iterable[nn.Module], optimizers: Iterable[Any]) -> Iterato
 
     def split_weights(model: nn.Module, stored: dict[str, Any], *_: Any) -> None:
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            if isinstance(parameter, DTensor) and name in stored:  # tied weights may have only one of their names
+            if is_sharded(parameter) and name in stored:  # tied weights may have only one of their names
                 stored[name] = _own_part(stored[name], parameter)
 
     def split_state(optimizer: Any, stored: dict[str, Any]) -> None:
@@ -226,7 +229,7 @@ def splitting(models: Iterable[nn.Module], optimizers: Iterable[Any]) -> Iterato
                 if not isinstance(value, Tensor):
                     continue
                 parameter = parameters[number]
-                if isinstance(parameter, DTensor) and value.shape == parameter.shape:
+                if is_sharded(parameter) and value.shape == parameter.shape:
                     state[name] = _own_part(value, parameter)
                 else:
                     state[name] = value.clone()  # or it would keep the mapped file open

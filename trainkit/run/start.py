@@ -15,7 +15,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from trainkit.errors import UserError, blame, say
-from trainkit.launch.environment import command_with, script_name, shard_count
+from trainkit.launch.environment import command_with, program_name, script_name, shard_count
 from trainkit.launch.job import end_job, on_main, real_precision
 from trainkit.launch.options import RunOptions, Values, defaults_of, was_typed
 from trainkit.old_runs.runs import has_identity, read_run_json, remove_indexes_of_models
@@ -256,7 +256,7 @@ def _finished_steps(run: Run) -> int | None:
         return None
     results = read_json(path)
     script = results.get("settings", {}).get("script", script_name())
-    if "steps" not in results or script != script_name():
+    if "steps" not in results or script not in (script_name(), program_name()):
         say(f"note: {path} is another job's, and is kept in {set_aside(path)}")
         return None
     return results["steps"]

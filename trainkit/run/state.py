@@ -60,6 +60,7 @@ class Clock:
     read_at: float = field(default_factory=time.perf_counter)
     timed_steps: int = 0
     timed_seconds: float = 0.0
+    waited: float = 0.0  # for data, since the first log line
     saved_at: float = field(default_factory=time.monotonic)
     next_poll: int = 0  # the step at which the processes next ask each other whether to save or stop
     began: float = field(default_factory=time.perf_counter)  # as if the run had never stopped
@@ -118,6 +119,7 @@ class Run:
     clock: Clock = field(default_factory=Clock)
     place: Place | None = None
     stop_signal: int = 0
+    best_by: tuple[str, bool] | None = None  # the metric that chooses best/, and whether higher is better
     recorded: dict[str, dict[int, list[Tensor]]] = field(default_factory=dict)  # by step; not yet in progress.totals
     row: dict[str, Any] = field(default_factory=dict)  # this step's line of metrics.jsonl
     tracked_until: int = 0  # the last step that an earlier launch sent to the trackers

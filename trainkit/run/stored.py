@@ -9,7 +9,7 @@ from typing import Any
 
 from trainkit.errors import UserError
 from trainkit.launch.classes import split_class
-from trainkit.launch.environment import command_with, script_name
+from trainkit.launch.environment import command_with, program_name, script_name
 from trainkit.launch.options import (
     DATA_PATHS,
     DATASET_NAMES,
@@ -40,7 +40,7 @@ def read_own_run(folder: Path, name: str = "run.json") -> dict[str, Any]:
 
 
 def check_script(path: Path, script: str) -> None:
-    if script != script_name():
+    if script not in (script_name(), program_name()):  # releases before 0.4.0 recorded a sweep's own name
         raise UserError(f"{path} is a run of {script}, not {script_name()}: use that script, or choose another folder")
 
 
@@ -62,6 +62,8 @@ def stored_values(kind: type[LaunchOptions], stored: Values) -> dict[str, Any]:
     values = {name: stored["request"]["values"].get(name, default) for name, default in defaults.items()}
     for name in (*NOT_INHERITED, *class_options(kind)):
         values.pop(name, None)
+    if "workers" not in stored["request"]["typed"]:  # the default follows the machine
+        values.pop("workers", None)
 
     directory = stored["request"]["directory"]
     if directory == os.getcwd():

@@ -4,12 +4,14 @@ import time
 
 from accelerate import ProfileKwargs
 
-from trainkit.errors import say
+from trainkit.errors import say, say_once
 from trainkit.run.metrics import collect
 from trainkit.run.state import Interval, Run
 
 WARM_UP_STEPS = 3  # left out of the steady speed and the trace: they allocate, tune and compile
 PROFILED_STEPS = 3
+MOST_WAITING = 0.1  # the share of the time that may go to waiting for data
+LEAST_WAIT = 5.0  # seconds, before which that is not worth a note
 
 
 def read_clock(run: Run) -> None:
@@ -64,12 +66,25 @@ def close_interval(run: Run) -> dict[str, float]:
     if interval.steps:
         figures[f"{run.unit}_per_second"] = run.options.batch_size * interval.steps / interval.training
         wait_share = min(1.0, interval.waiting / interval.training)
+    _note_waiting(run, interval)
     return figures | {
         "data_wait_share": wait_share,
         "eval_seconds": interval.evaluating,
         "save_seconds": interval.saving,
         "elapsed_seconds": time.perf_counter() - run.clock.began,
     }
+
+
+def _note_waiting(run: Run, interval: Interval) -> None:
+    clock = run.clock
+    if clock.step - interval.steps <= clock.first_step:
+        return  # the workers were starting
+    clock.waited += interval.waiting
+    if clock.waited > max(LEAST_WAIT, MOST_WAITING * clock.timed_seconds):
+        fix = "give the job more cores and raise --workers, or keep smaller images on a local disk"
+        if hasattr(run.options, "max_device_gib"):
+            fix += ". If the images fit the device, raise --max-device-gib"
+        say_once(f"note: this run waits for its data for over {MOST_WAITING:.0%} of its time: {fix}")
 
 
 def profiled_steps(run: Run) -> range:

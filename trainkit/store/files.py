@@ -166,6 +166,11 @@ def as_word(path: str) -> str:
     return re.sub(r"[^\w.]+", "-", name)[:40]
 
 
+def as_line(text: str) -> str:
+    """On one line, and with escapes for any bytes of a file's name that are no text."""
+    return " ".join(text.encode(errors="backslashreplace").decode().split())
+
+
 def as_cell(text: str) -> str:
     """For a CSV file. A spreadsheet would run a name such as =cmd() as a formula."""
     return re.sub(r"^(?='*[-=+@\t\r])", "'", text)

@@ -9,24 +9,25 @@ import pickle
 import re
 import shlex
 import zipfile
+from contextlib import suppress
 from dataclasses import asdict, is_dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar, get_type_hints
+from typing import Any, NoReturn, TypeGuard, TypeVar, get_type_hints
 
 import safetensors.torch
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from trainkit.errors import UserError, blame, one_line, say
 from trainkit.store.files import FORMAT_VERSION, digest, read_json, with_tuples, write_json
 from trainkit.store.known_answer import KNOWN_ANSWER, Example, save_known_answer, wrong_answer
 
 Model = TypeVar("Model", bound=nn.Module)
+OUR_KEY = "accelerate_vision"
 PROVENANCE = ("_name_or_path", "transformers_version", "hub_origin", "trained_on")  # config keys that change no output
 
 
@@ -49,14 +50,19 @@ def config_class(kind: type[nn.Module], default: Any = None) -> Any:
     return annotation if is_dataclass(annotation) else default
 
 
-def unsharded(tensor: Tensor) -> Tensor:
+def is_sharded(value: object) -> TypeGuard[Any]:
+    """Whether it is a DTensor, or an FSDPModule or such a class. Those two are slow to import."""
+    return hasattr(value, "placements") or hasattr(value, "unshard")
+
+
+def unsharded(tensor: Any) -> Tensor:
     """Waits for all processes, if the tensor is sharded."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def class_name(model: nn.Module) -> str:
     """That of the model's own class, and not of the subclass that sharding gives it."""
-    return next(kind.__name__ for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+    return next(kind.__name__ for kind in type(model).__mro__ if not is_sharded(kind))
 
 
 def model_fingerprint(*models: nn.Module, without: tuple[str, ...] = ()) -> str:
@@ -99,7 +105,9 @@ def save_model(model: nn.Module, folder: Path, example: Example | None = None) -
 
 
 def model_folder(path: str | Path) -> Path:
-    """`path` itself, or the final model of the run at `path`."""
+    """`path` itself, or the final model of the run at `path`, or for a hub id a copy in the hub's cache."""
+    if is_hub_name(str(path), 2) and not str(path).startswith("runs/"):
+        return _download_model(str(path))
     path = Path(path).expanduser()
     for folder in (path, path / "model"):
         if (folder / "config.json").is_file():
@@ -112,16 +120,29 @@ def model_folder(path: str | Path) -> Path:
     raise UserError(f"{path} holds no model: give a run folder, or its model or best folder")
 
 
+def _download_model(repository: str) -> Path:
+    """Its settings and its tensors, and no file that could hold code."""
+    hub_file(repository, "config.json")
+    with blame(f"cannot fetch {repository} from the hub", Exception):
+        return Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors"]))
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Our settings of a model. A folder in timm's format has them under a key of their own."""
+    settings = read_json(folder / "config.json")
+    return settings.get(OUR_KEY, settings)
+
+
 def load_model(path: str | Path, kind: type[Model], *others: type[Model]) -> Model:
     """Rebuild a saved model on the CPU, in eval mode. It stops if the class is not the network that was saved.
 
     Args:
-        path: a run, or a model folder.
+        path: a run, a model folder or a hub id.
         kind: the model's class, whose constructor takes one dataclass called `config`.
         others: further classes that it may be.
     """
     folder = model_folder(path)
-    saved_name = read_json(folder / "config.json").get("architecture")
+    saved_name = read_config(folder).get("architecture")
     kind = next((other for other in others if other.__name__ == saved_name), kind)
     if config_class(kind) is None:
         raise UserError(
@@ -133,8 +154,9 @@ def load_model(path: str | Path, kind: type[Model], *others: type[Model]) -> Mod
 
 def rebuild(folder: Path, kind: type[Model], config_kind: Any, flag: str = "--model-class", **changes: Any) -> Model:
     """`load_model` for the tasks. `flag` is that which names the class, and `changes` replace values of the config."""
-    settings = read_json(folder / "config.json")
+    settings = read_config(folder)
     settings.pop("format_version", None)
+    settings.pop("weights_prefix", None)
     saved_name = settings.pop("architecture", None)
     if saved_name is None:
         raise UserError(f"{folder} holds a model of another kind, and this needs a {kind.__name__}")
@@ -159,7 +181,9 @@ def rebuild(folder: Path, kind: type[Model], config_kind: Any, flag: str = "--mo
 
 def _read_weights(folder: Path) -> dict[str, Tensor]:
     with blame(f"cannot load {folder}", OSError, SafetensorError):
-        return safetensors.torch.load_file(folder / "model.safetensors")
+        weights = safetensors.torch.load_file(folder / "model.safetensors")
+    prefix = read_config(folder).get("weights_prefix", "")
+    return {prefix + name: value for name, value in weights.items()}
 
 
 def refuse_class(folder: Path, saved_name: str, cause: str, flag: str = "--model-class") -> NoReturn:
@@ -246,6 +270,12 @@ def hub_file(repository: str, *names: str) -> Path:
         f"{repository} is no local path, and its {names[0]} could not be fetched from the hub "
         f"({one_line(failure)[:160]}): check the name, or download it and give its path"
     ) from failure
+
+
+def optional_hub_file(repository: str, name: str) -> Path | None:
+    with blame(f"cannot fetch {name} of {repository}", Exception), suppress(EntryNotFoundError):
+        return Path(hf_hub_download(repository, name))
+    return None
 
 
 def read_tensors(path: Path) -> dict[str, Any]:

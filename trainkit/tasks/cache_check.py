@@ -5,11 +5,10 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from trainkit.errors import UserError, blame
 from trainkit.store.known_answer import TOLERANCE, difference, evaluating, without_autocast
-from trainkit.store.weights import class_name
+from trainkit.store.weights import class_name, is_sharded
 
 SHARDED_TOLERANCE = 0.1  # of a model whose blocks FSDP gathers in bf16, and which cannot run in full precision
 
@@ -25,8 +24,7 @@ def logits_of(model: nn.Module) -> Iterator[list[Tensor]]:
 def check_cache(model: nn.Module, both_ways: Callable[[], tuple[list[Tensor], list[Tensor]]]) -> None:
     """Stop unless `both_ways` returns the same logits with and without the cache. Call it under the job's autocast."""
     name = class_name(model)
-    is_sharded = isinstance(model, FSDPModule)
-    is_rough = is_sharded and torch.is_autocast_enabled(next(model.parameters()).device.type)
+    is_rough = is_sharded(model) and torch.is_autocast_enabled(next(model.parameters()).device.type)
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
         if not is_rough:

@@ -7,13 +7,12 @@ import re
 import openpyxl
 import pandas as pd
 import pytest
-from layouts import choices, index_of, labelled, put, read, tree
+from layouts import choices, index_of, labelled, photo, put, read, save, tree
 from PIL import Image, ImageOps
-from test_trust import photo, save
 
 import trainkit as tk
 from trainkit.data.__main__ import main as show
-from trainkit.data.labels import has_several
+from trainkit.data.combinations import has_several
 
 ANIMALS = ["heron"] * 6 + ["otter"] * 6
 TABLE = pd.DataFrame({"file": [f"n{at}.png" for at in range(12)], "label": ANIMALS})

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from launching import launch, results
-from layouts import index_of, png, put, tree
-from test_trust import photo, save
+from layouts import index_of, photo, png, put, save, tree
 
 import trainkit as tk
 from trainkit.store.fingerprints import is_same_data

@@ -3,14 +3,18 @@
 import numpy as np
 import pytest
 import torch
+from launching import launch
+from layouts import put, tree
 from PIL import ExifTags, Image, ImageOps
+from scipy.stats import ks_2samp
 from torchvision.transforms import v2
 
 import trainkit as tk
 from trainkit.data import decoding
 from trainkit.data.copies import look_at
 from trainkit.data.images import Framing, read_square
-from trainkit.tasks.classification import random_window, resized_crops
+from trainkit.data.index import read_index
+from trainkit.tasks.classification import WINDOW_NOISE, random_windows, resized_crops
 
 
 def write_photo(path, seed, orientation=1):
@@ -36,14 +40,13 @@ def test_the_search_for_copies_shares_its_decoding(accelerator, tmp_path, monkey
         write_photo(tmp_path / split / f"{index}.jpg", index) for index, split in enumerate(["train"] * 5 + ["val"])
     ]
     expected = np.stack([read_square(file, Framing(side)) for file in files[:5]])
-    sizes = []
-    convert = Image.Image.convert
-    monkeypatch.setattr(
-        Image.Image, "convert", lambda image, *more: sizes.append(image.format) or convert(image, *more)
-    )
+    decoders = []
+    get_decoder = Image._getdecoder
+    monkeypatch.setattr(Image, "_getdecoder", lambda *words: decoders.append(words[1]) or get_decoder(*words))
+    monkeypatch.setattr("imagecodecs.jpeg8_decode", lambda _: decoders.append("jpeg"))
     monkeypatch.setattr(decoding, "QUICK_SECONDS", np.inf)
     data = tk.load_splits(accelerator, tk.DataOptions(data=str(tmp_path)), side)
-    assert np.array_equal(data.train.pixels, expected) and sizes.count("JPEG") == 6
+    assert np.array_equal(data.train.pixels, expected) and decoders.count("jpeg") == 6
 
 
 def test_a_large_photo_is_known_at_any_size_of_decoding_and_under_other_tags(tmp_path):
@@ -75,11 +78,66 @@ def test_a_stopped_decoding_keeps_its_finished_chunks(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("side", [16, 40])
-def test_a_batchs_crops_are_torchvisions_with_the_same_random_numbers(side):
+def test_a_batchs_crops_are_torchvisions(side):
     images = torch.randint(256, (12, 3, 37, 37), dtype=torch.uint8)
-    change = v2.Compose([v2.RandomResizedCrop(side, scale=(0.2, 1)), v2.RandomHorizontalFlip()])
-    torch.manual_seed(1)
-    expected = torch.stack([change(image.float()) for image in images])
-    torch.manual_seed(1)
-    ours = resized_crops(images, [random_window(37, 0.2, flip=True) for _ in images], side)
-    assert (ours - expected).abs().max() <= 0.501
+    windows = random_windows(torch.rand(12, WINDOW_NOISE), 37, 0.2, flip=True)
+    for image, ours, window in zip(images, resized_crops(images, windows, side), windows.int().tolist(), strict=True):
+        expected = v2.functional.resized_crop(image.float(), *window[:4], [side, side])
+        assert (ours - (expected.flip(2) if window[4] else expected)).abs().max() <= 0.501
+
+
+def test_windows_are_drawn_as_torchvision_draws_them():
+    crop = v2.RandomResizedCrop(64, scale=(0.5, 1))
+    theirs = [crop.make_params([torch.empty(0, 64, 64)]) for _ in range(2000)]
+    ours = random_windows(torch.rand(20_000, WINDOW_NOISE), 64, 0.5, flip=True)
+    for column, name in enumerate(["top", "left", "height", "width"]):
+        assert ks_2samp(ours[:, column], [each[name] for each in theirs]).pvalue > 0.01
+    assert ours[:, 4].mean() == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize("resample", [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS])
+def test_the_quick_way_to_a_square_is_within_two_levels_of_pillows(tmp_path, resample):
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(150, 200, 3), dtype=np.uint8)).save(tmp_path / "a.jpg")
+    expected = np.asarray(Image.open(tmp_path / "a.jpg").resize((128, 96), resample))[:, 16:112]
+    assert np.abs(read_square(tmp_path / "a.jpg", Framing(96, resample=resample)) - expected.astype(int)).max() <= 2
+
+
+COUNT_DECODINGS = """
+import trainkit.data.images as images
+def counted(*words, decode=images._deep_pixels):
+    print("decoding", flush=True)
+    return decode(*words)
+images._deep_pixels = counted
+images.check_depth.__code__ = (lambda *_: None).__code__
+"""
+
+
+@pytest.mark.long
+def test_predicting_decodes_each_image_once_and_leaves_a_bad_one_out(tmp_path):
+    launch("train_cifar.py", "--smoke", "--max-steps", 1, "--output-dir", tmp_path / "run")
+    tree(tmp_path / "new", *(f"{at}.png" for at in range(9)))
+    put(tmp_path / "new" / "4.png", "")
+    flags = ["--init-from", tmp_path / "run", "--predict", tmp_path / "new", "--output-dir", tmp_path / "out"]
+    said = launch("train_cifar.py", *flags, prelude=COUNT_DECODINGS)
+    rows = (tmp_path / "out" / "predictions.csv").read_text().splitlines()[1:]
+    assert [row.split(",")[0][-5] for row in rows] == list("01235678")
+    assert said.count("decoding") == 9 + 1  # the bad one again, for its reason
+
+
+@pytest.mark.long
+def test_machines_share_the_search_for_copies(tmp_path):
+    tree(tmp_path / "data", *(f"{'ab'[at % 2]}/{at}.png" for at in range(64)))
+    flags = ["--smoke", "--data", tmp_path / "data", "--max-device-gib", 0, "--batch-size", 4, "--max-steps", 1]
+    as_machines = f"""
+os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", XDG_CACHE_HOME="{tmp_path}/cache" + str(RANK))
+import trainkit.data.copies as copies
+def look(*words, look=copies._look):
+    print("machine", RANK, "reads", len(words[-1]), flush=True)
+    return look(*words)
+copies._look = look
+"""
+    said = launch("template.py", *flags, "--output-dir", tmp_path / "two", processes=2, prelude=as_machines)
+    assert [said.count(f"machine {rank} reads 4") for rank in (0, 1)] == [8, 8]
+    launch("template.py", *flags, "--output-dir", tmp_path / "one")
+    one, two = (read_index(tmp_path / name) for name in ("one", "two"))
+    assert one.fingerprint == two.fingerprint and np.array_equal(one.marks, two.marks)

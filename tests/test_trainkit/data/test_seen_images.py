@@ -184,7 +184,7 @@ def test_an_earlier_record_comes_from_the_hub_too(published_before, monkeypatch)
     model, _, held = published_before
     asked = []
     monkeypatch.setattr(records, "hub_file", lambda _, name: model / name)
-    monkeypatch.setattr(records, "hf_hub_download", lambda _, name: asked.append(name))
+    monkeypatch.setattr(records, "optional_hub_file", lambda _, name: asked.append(name))
     request = with_model(tk.DataRequest("digits"), "owner/model")
     assert len(request.index.seen) == 100 - len(held)
     assert {f"training/{file.name}" for file in (model / "training").iterdir()} == set(asked)

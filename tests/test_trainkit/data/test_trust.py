@@ -9,7 +9,7 @@ import layouts
 import numpy as np
 import pytest
 import torch
-from layouts import choices, index_of, labelled, png, put, read, tree
+from layouts import choices, index_of, labelled, photo, png, put, read, save, tree
 from PIL import Image
 from scipy.stats import binomtest
 from sklearn.datasets import load_digits
@@ -187,16 +187,6 @@ def test_other_labels_are_named_and_a_flag_settles_it(tmp_path, values, column, 
     with pytest.raises(tk.UserError, match=cause):
         with_labels(tmp_path, values, column)
     assert labelled(read(tmp_path, label_kind="classes")) == [dict(enumerate(map(str, values)))]
-
-
-def photo(seed, side=64):
-    blocks = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)
-    return Image.fromarray(blocks).resize((side, side), Image.Resampling.BICUBIC)
-
-
-def save(image, path, **settings):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path, **settings)
 
 
 def test_masks_are_known_by_their_pixels_and_not_by_their_folders_name(tmp_path):

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
-from launching import ROOT, command, edited, free_port, launch, refusal, results, wait_until, weights
+from launching import ROOT, command, edited, free_port, install, launch, refusal, results, wait_until, weights
 from PIL import Image
 
 SCRIPT = ROOT / "scripts" / "train_cifar.py"
@@ -106,16 +106,7 @@ def test_the_first_lines_give_the_real_precision():
 
 @pytest.mark.long
 def test_the_installed_package_runs_without_a_checkout(tmp_path):
-    """pip builds a wheel from a git URL, so this tests both."""
-    source, target = tmp_path / "source", tmp_path / "installed"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "tests", "*.egg-info", "__pyc*"))
-    for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
-        command("git", *words, cwd=source)
-    commit = command("git", "rev-parse", "HEAD", cwd=source).strip()
-    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
-    command(sys.executable, "-m", "pip", "install", *offline, "--target", target, f"git+{source.as_uri()}")
-    shutil.rmtree(source)
-
+    target, commit = install(tmp_path)
     assert {path.name for path in (target / "bin").glob("*.py")} == {path.name for path in SCRIPT.parent.glob("*.py")}
     for package in ("trainkit", "models", "configs"):
         files = [path.relative_to(ROOT) for path in (ROOT / package).rglob("*") if path.suffix in (".py", ".yaml")]

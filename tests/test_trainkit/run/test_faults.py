@@ -222,7 +222,7 @@ def test_other_bytes_under_the_same_names_and_sizes_are_noticed(tmp_path):
     write(tmp_path / "a", 0)
     launch(*TEMPLATE, "--data", "a", "--stop-after", 1, cwd=tmp_path)
     write(tmp_path / "a", 100, count=1)
-    assert "warning: 1 images have changed" in launch(*TEMPLATE, "--data", "a", "--stop-after", 1, cwd=tmp_path)
+    assert "note: 1 images have changed" in launch(*TEMPLATE, "--data", "a", "--stop-after", 1, cwd=tmp_path)
     write(tmp_path / "b", 100)
     output = launch(*TEMPLATE, "--data", "b", cwd=tmp_path)
     assert "resuming" not in output and "unfinished run" not in output
@@ -342,16 +342,6 @@ def test_a_long_log_is_cut_and_plotted_in_bounded_memory(tmp_path):
 
     peak(10)  # matplotlib's own first use
     assert peak(30_000) < 1.3 * peak(8_000)
-
-
-def test_a_large_folder_is_measured_once_until_it_changes(data, monkeypatch):
-    monkeypatch.setattr("trainkit.data.files.MANY_FILES", 100)
-    first = read(data).index
-    with monkeypatch.context() as patch:
-        patch.setattr("trainkit.data.files._measure", None)
-        assert read(data).index.revision == first.revision
-    cut(data / "0" / "0.png")
-    assert read(data).index.revision != first.revision
 
 
 def test_a_run_with_its_evaluation_split_elsewhere_survives_a_lost_file(data, digit_folders, tmp_path):

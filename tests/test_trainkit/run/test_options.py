@@ -59,8 +59,14 @@ def test_a_dependent_default_acts_on_a_new_run_alone(monkeypatch, stopped):
 
 @pytest.mark.parametrize("script", ["finetune_classifier.py", "pretrain_imagegpt.py", "train_vqvae.py", "train_var.py"])
 def test_a_script_declares_the_defaults_that_it_has(monkeypatch, script):
-    used = asdict(options_of(monkeypatch, script)) | {"output_dir": None}
+    used = asdict(options_of(monkeypatch, script, "--data", "cifar10")) | {"output_dir": None}
     assert used == asdict(script_of(script)["Options"]())
+
+
+def test_no_script_defaults_to_cifar10_where_its_original_would_not(monkeypatch):
+    assert options_of(monkeypatch, "train_cifar.py", "--dataset-dir", "data/cifar100").data == "cifar100"
+    with pytest.raises(tk.UserError, match="needs --data"):
+        options_of(monkeypatch, "train_var.py")
 
 
 @pytest.mark.parametrize("name", ["xs", "s", "m", "l"])

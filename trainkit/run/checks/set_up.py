@@ -3,15 +3,13 @@
 import json
 
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
 from trainkit.errors import UserError, blame
 from trainkit.launch.environment import shard_count
 from trainkit.run import prepared
 from trainkit.run.state import Run
-from trainkit.store.weights import config_of, save_model
+from trainkit.store.weights import config_of, is_sharded, save_model
 
 
 def count_checkpointed(run: Run) -> int:
@@ -35,7 +33,7 @@ def check_set_up(run: Run) -> None:
 
 
 def _check_sharding(run: Run) -> None:
-    if not isinstance(run.model, FSDPModule):
+    if not is_sharded(run.model):
         raise UserError("the launch config asks for FSDP, and the script does not call tk.shard on its model")
     check_nothing_else_is_sharded(run)
     live = {parameter for model in prepared.models(run.accelerator) for parameter in model.parameters()}
@@ -46,7 +44,7 @@ def _check_sharding(run: Run) -> None:
 def check_nothing_else_is_sharded(run: Run) -> None:
     """Of such state, only the main process's part would be saved."""
     states = [run.state, *(each.state_dict() for each in prepared.registered_objects(run.accelerator))]
-    if any(isinstance(each, DTensor) for each in tree_leaves(states)):
+    if any(is_sharded(each) for each in tree_leaves(states)):
         raise UserError(
             "run.state or a registered object holds sharded tensors: keep them in a copy.deepcopy of the model, "
             "and give that to accelerator.register_for_checkpointing"

@@ -18,7 +18,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from trainkit.errors import UserError
 from trainkit.launch.environment import shard_count
 from trainkit.run import prepared
-from trainkit.run.batches import Shares
+from trainkit.run.batches import ByStep
 from trainkit.run.state import Run
 from trainkit.run.summaries import summary_of
 from trainkit.run.timing import WARM_UP_STEPS
@@ -192,7 +192,7 @@ def _before_batch(watch: _Watch, iterator: Any) -> None:
     if id(iterator) in watch.loaders:
         return
     watch.loaders.add(id(iterator))
-    is_restored = isinstance(iterator._dataset, Shares) or type(iterator).__module__.startswith("torchdata")
+    is_restored = isinstance(iterator._dataset, ByStep) or type(iterator).__module__.startswith("torchdata")
     if iterator._num_yielded and not is_restored:
         raise UserError(
             "a DataLoader goes on from step to step, and a resumed run would start it again. Take the batches from "

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from PIL.Image import Resampling
 from torch import Tensor
 
@@ -20,8 +19,8 @@ from trainkit.run.checkpoints import drafting
 from trainkit.run.state import Run
 from trainkit.store.files import publish, read_json
 from trainkit.store.known_answer import KNOWN_ANSWER, save_known_answer, wrong_answer
-from trainkit.store.weights import hub_file, is_hub_name, model_folder, read_tensors
-from trainkit.tasks.classification.model_card import write_card
+from trainkit.store.weights import hub_file, is_hub_name, model_folder, optional_hub_file, read_tensors
+from trainkit.tasks.classification.model_card import write_classifier_card
 from trainkit.tasks.classification.preprocessing import measure, resized
 
 BASE = "base_config"  # in a run folder: the model's settings and preprocessing, without weights
@@ -57,12 +56,14 @@ class Pretrained:
 
 def open_pretrained(name: str, side: int | None = None) -> Pretrained:
     """From a hub id, a folder or a run. `side` replaces the size of its own preprocessing."""
-    import_module("trainkit.tasks.imagegpt_classifier")  # which adds a kind of model to transformers', and is slow
+    import transformers  # slow to import
+
+    import_module("trainkit.tasks.imagegpt_classifier")  # which adds a kind of model to transformers'
     transformers.logging.set_verbosity_error()  # `_load` says what matters in its reports
     transformers.logging.disable_progress_bar()
     if is_hub_name(name, 2):
         hub_file(name, "config.json")
-        where = name
+        where = str(model_folder(name)) if optional_hub_file(name, KNOWN_ANSWER) else name  # ours, which is checked
     else:
         where = str(model_folder(name))
         settings = read_json(Path(where, "config.json"))
@@ -100,6 +101,8 @@ def locate_pretrained(name: str) -> Path:
 
 def starting_model(name: str | None, side: int | None, smoke: bool) -> Pretrained:
     """The model that `--model` names. `--smoke` alone gets a tiny untrained ViT."""
+    import transformers  # slow to import
+
     if name:
         source = open_pretrained(name, side)
         if not is_hub_name(name, 2):
@@ -178,6 +181,8 @@ def _check_saved_classifier(folder: str) -> None:
 
 def _load(source: Pretrained) -> tuple[Any, list[str]]:
     """The network, and the names of the weights that the source did not supply."""
+    import transformers  # slow to import
+
     kind = transformers.AutoModelForImageClassification
     if source.weights is None:
         return kind.from_config(source.config, dtype=torch.float32), []
@@ -222,7 +227,7 @@ def keep_base(run: Run, source: Pretrained) -> None:
     def save(model: Any, folder: Path) -> None:
         model.network.save_pretrained(folder)
         source.processor.save_pretrained(folder)
-        write_card(run, model, folder)
+        write_classifier_card(run, model, folder)
         save_known_answer(model, folder)
 
     run.save_model = save

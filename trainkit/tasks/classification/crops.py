@@ -1,18 +1,26 @@
 """torchvision's RandomResizedCrop and flip for a whole batch, as two matrix products on its device."""
 
+import math
+
 import torch
 from torch import Tensor
-from torchvision.transforms import v2
 
 from trainkit.launch.devices import to_device
 
+TRIES = 10  # for a window that fits, as in torchvision
+WINDOW_NOISE = 2 * TRIES + 3  # the random numbers of one window
 
-def random_window(side: int, least_share: float, flip: bool) -> list[int]:
-    """Top, left, height, width and whether to mirror: what those two transforms would draw from the global stream."""
-    image = torch.empty(0, side, side)
-    window = v2.RandomResizedCrop(side, scale=(least_share, 1)).make_params([image])
-    is_mirrored = flip and bool(torch.rand(1) < 0.5)
-    return [window["top"], window["left"], window["height"], window["width"], is_mirrored]
+
+def random_windows(noise: Tensor, side: int, least_share: float, flip: bool) -> Tensor:
+    """(b, WINDOW_NOISE) uniform numbers -> (b, 5): top, left, height, width and whether to mirror."""
+    shares, ratios, places, coins = noise.split([TRIES, TRIES, 2, 1], 1)
+    lengths = side * (least_share + (1 - least_share) * shares).sqrt()
+    stretches = torch.exp((ratios - 0.5) * math.log(4 / 3))  # the root of an aspect ratio from 3/4 to 4/3
+    sizes = torch.stack([lengths / stretches, lengths * stretches], 2).round()  # (b, TRIES, 2)
+    fits = ((sizes > 0) & (sizes <= side)).all(2)
+    sizes = sizes[torch.arange(len(noise)), fits.byte().argmax(1)].where(fits.any(1, keepdim=True), side)
+    corners = (places * (side - sizes + 1)).floor()
+    return torch.cat([corners, sizes, (coins < 0.5) & flip], 1)
 
 
 def _weights(starts: Tensor, lengths: Tensor, places: Tensor, source: int) -> Tensor:
@@ -24,9 +32,9 @@ def _weights(starts: Tensor, lengths: Tensor, places: Tensor, source: int) -> Te
     return weights / weights.sum(-1, keepdim=True)
 
 
-def resized_crops(images: Tensor, windows: list[list[int]], side: int) -> Tensor:
-    """(b, 3, y, x) uint8, and a `random_window` for each -> (b, 3, side, side) uint8."""
-    values = to_device(torch.tensor(windows, dtype=torch.float32), images.device)
+def resized_crops(images: Tensor, windows: Tensor, side: int) -> Tensor:
+    """(b, 3, y, x) uint8, and their `random_windows` -> (b, 3, side, side) uint8."""
+    values = to_device(windows, images.device)
     top, left, height, width, is_mirrored = values.T[..., None, None]
     places = torch.arange(side, device=images.device) + 0.5
     down = _weights(top, height, places, images.shape[2])

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from models.classifier import Classifier
 from trainkit.data.accuracy import accuracy_scores, groups_of, interval, unseen_among
-from trainkit.data.evaluation import unseen_images
-from trainkit.data.labels import has_several, labels_in
-from trainkit.data.sets import Batch, ImageData, ImageSet
+from trainkit.data.combinations import has_several, labels_in
+from trainkit.data.sets import Batch, ImageData, ImageSet, read_part, unseen_images
 from trainkit.errors import UserError
 from trainkit.store.files import folder_name
 from trainkit.tasks.classification.reports import (
@@ -105,14 +104,23 @@ def _score_labels(logits: Tensor, targets: Tensor, names: Sequence[str], accurac
 
 
 def predict(
-    accelerator: Accelerator, model: Classifier, batches: Iterable[Batch], images: ImageSet, path: Path
-) -> None:
-    _, logits = _logits(accelerator, model, batches)
+    accelerator: Accelerator,
+    model: Classifier,
+    batches: Iterable[Batch],
+    images: ImageSet,
+    path: Path,
+    bad_share: float,
+) -> ImageSet:
+    """Write a row for each image that can be read, and return those. `images` `skips_unreadable`."""
+    positions, logits = _logits(accelerator, model, batches)
+    images = read_part(images, positions, bad_share)
+    logits = logits[positions >= 0]
     if gives_several(model):
         write_label_predictions(path, images, _names(model), logits)
     else:
         confidences, predictions = logits.softmax(1).max(1)
         write_predictions(path, images, _names(model), predictions, confidences)
+    return images
 
 
 def label_names(data: ImageData) -> tuple[str, ...]:
@@ -161,7 +169,7 @@ def class_figures(labels: Tensor, predictions: Tensor, classes: Sequence[str]) -
 
 def shifted_views(images: Tensor, flip: bool) -> list[tuple[float, Tensor]]:
     """Weights that sum to 1, and views: the images, two diagonal shifts by a pixel, and with `flip` their mirrors."""
-    padded = F.pad(images.float(), (1, 1, 1, 1), mode="reflect")
+    padded = F.pad(images.float(), (1, 1, 1, 1), mode="reflect").to(images.dtype)
     views = [(0.5, images), (0.25, padded[:, :, :-2, :-2]), (0.25, padded[:, :, 2:, 2:])]
     if not flip:
         return views

@@ -2,9 +2,11 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import version
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
@@ -12,7 +14,7 @@ from tqdm import tqdm
 
 from models.classifier import Classifier
 from trainkit.data.images import DECODING
-from trainkit.data.sets import ImageSet
+from trainkit.data.sets import ImageSet, read_part
 from trainkit.launch.job import on_main, real_precision
 from trainkit.run import prepared
 from trainkit.run.batches import eval_loader
@@ -41,7 +43,6 @@ def extractor_of(model: Classifier) -> Extractor:
     return Extractor(model.features, model.width, identity)
 
 
-@torch.no_grad()
 def extract_features(
     accelerator: Accelerator, extractor: Extractor, images: ImageSet, batch_size: int, workers: int, key: object = None
 ) -> Tensor:
@@ -56,19 +57,42 @@ def extract_features(
 
     def read_cache() -> Tensor | None:
         cached = load_cached(path, (len(images), extractor.width))
-        return torch.tensor(cached.array) if cached else None
+        return torch.from_numpy(np.load(path)) if cached else None
 
     if key is not None and (features := on_main(accelerator, read_cache)) is not None:
         return features
 
-    loader = accelerator.prepare(eval_loader(accelerator, images, batch_size, workers))
-    parts = []
-    for batch in tqdm(loader, "features", leave=False, disable=not accelerator.is_main_process or None):
-        with accelerator.autocast():
-            part = extractor.function(batch.images).float().contiguous()
-        parts.append(accelerator.gather_for_metrics(part).cpu())
-    prepared.loaders(accelerator).remove(loader)  # or a run's evaluations would screen its images too
-    features = torch.cat(parts)
+    features, _ = _one_pass(accelerator, extractor, images, batch_size, workers)
     if key is not None and accelerator.is_main_process:
         try_to_cache(path, features.numpy(), {})
     return features
+
+
+def features_of_readable(
+    accelerator: Accelerator, extractor: Extractor, images: ImageSet, batch_size: int, workers: int, bad_share: float
+) -> tuple[ImageSet, Tensor]:
+    """The images that can be read, and their features, from one decoding of each. Waits for all processes."""
+    features, positions = _one_pass(accelerator, extractor, replace(images, skips_unreadable=True), batch_size, workers)
+    if positions.min() < 0:
+        features = features[positions >= 0]
+    return read_part(images, positions, bad_share), features
+
+
+@torch.no_grad()
+def _one_pass(
+    accelerator: Accelerator, extractor: Extractor, images: ImageSet, batch_size: int, workers: int
+) -> tuple[Tensor, Tensor]:
+    """The features, and the batches' indices."""
+    loader = accelerator.prepare(eval_loader(accelerator, images, batch_size, workers))
+    features = torch.empty(len(images), extractor.width)
+    positions = torch.empty(len(images), dtype=torch.long)
+    done = 0
+    for batch in tqdm(loader, "features", leave=False, disable=not accelerator.is_main_process or None):
+        with accelerator.autocast():
+            part = extractor.function(batch.images).float().contiguous()
+        part, indices = accelerator.gather_for_metrics((part, batch.indices))
+        features[done : done + len(part)] = part
+        positions[done : done + len(part)] = indices
+        done += len(part)
+    prepared.loaders(accelerator).remove(loader)  # or a run's evaluations would screen its images too
+    return features, positions

@@ -10,6 +10,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from models.classifier import Classifier
+from models.logistic import fit_logistic
 from trainkit.data.sets import Batch, ImageData, ImageSet, drop_unreadable
 from trainkit.errors import say
 from trainkit.launch.devices import to_device
@@ -20,7 +21,7 @@ from trainkit.seeds import generator
 from trainkit.tasks.classification.features import extract_features, extractor_of
 
 MOST_IMAGES = 20_000  # that the regression sees; the training steps see all
-INVERSE_PENALTY = 10.0  # scikit-learn's C, for features whose mean squared distance from their centre is 1
+PENALTY = 0.1  # 1 / C, for features whose mean squared distance from their centre is 1
 
 
 @dataclass(frozen=True)
@@ -103,26 +104,11 @@ def fit_head(
 
 
 def regression(examples: FeatureSet, classes: int, has_bias: bool, balanced: bool) -> tuple[Tensor, Tensor]:
-    """The weight and the bias."""
-    from sklearn.linear_model import LogisticRegression  # slow to import
-
-    weight = torch.zeros(classes, examples.features.shape[1])
-    bias = torch.full((classes,), -10.0)  # for a class with no training image
-    if len(present := examples.labels.cpu().unique()) == 1:
-        return weight, bias.index_fill(0, present, 0)
-    features = examples.features.cpu().double()
+    """The weight and the bias, on the CPU."""
+    features = examples.features
     centre = features.mean(0) if has_bias else torch.zeros_like(features[0])
     # One scale for all, so that the penalty suits any backbone and its faint features stay faint.
     spread = features.var(0, correction=0).sum().sqrt().clamp(min=1e-12)
-    settings = dict(fit_intercept=has_bias, class_weight="balanced" if balanced else None, max_iter=1000, tol=1e-6)
-    fit = LogisticRegression(C=INVERSE_PENALTY, **settings)
-    fit.fit(((features - centre) / spread).numpy(), examples.labels.cpu().numpy())
-
-    slopes = torch.from_numpy(fit.coef_) / spread
-    intercepts = torch.from_numpy(fit.intercept_) - slopes @ centre
-    if len(slopes) == 1:  # two classes get one logit, their difference
-        slopes = torch.cat([-slopes, slopes]) / 2
-        intercepts = torch.cat([-intercepts, intercepts]) / 2
-    weight[fit.classes_] = slopes.float()
-    bias[fit.classes_] = intercepts.float()
-    return weight, bias
+    weight, bias = fit_logistic((features - centre) / spread, examples.labels, classes, PENALTY, has_bias, balanced)
+    weight = weight / spread
+    return weight.cpu(), (bias - weight @ centre).cpu()

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainkit.data.combinations import as_class
 from trainkit.data.images import Encoded
-from trainkit.data.labels import as_class
 from trainkit.data.sets import ImageSet
 from trainkit.errors import rank, say
 from trainkit.store.files import as_cell, replacing

@@ -14,6 +14,7 @@ from models.imagegpt import ImageGPT, ImageGPTConfig
 from trainkit.errors import UserError, blame, say, say_once
 from trainkit.store.files import FORMAT_VERSION, read_json, write_json
 from trainkit.store.known_answer import (
+    KNOWN_ANSWER,
     TOLERANCE,
     answer,
     difference,
@@ -31,6 +32,7 @@ from trainkit.store.weights import (
     hub_file,
     is_hub_name,
     model_folder,
+    optional_hub_file,
     read_tensors,
     rebuild,
     refuse_class,
@@ -166,8 +168,9 @@ def load_imagegpt(name: str | Path, kind: type[ImageGPT] = ImageGPT, **dropouts:
     """
     repository = str(name) if is_hub_name(str(name), 2) else None
     if repository:
-        for files in (["config.json"], ["preprocessor_config.json"], WEIGHT_FILES):
+        for files in (["config.json"], WEIGHT_FILES):
             folder = hub_file(repository, *files).parent
+        optional_hub_file(repository, KNOWN_ANSWER)
     else:
         folder = model_folder(name)
     settings = read_json(folder / "config.json")
@@ -176,6 +179,8 @@ def load_imagegpt(name: str | Path, kind: type[ImageGPT] = ImageGPT, **dropouts:
         return rebuild(folder, kind, config_class(kind, ImageGPTConfig), **no_dropout | dropouts)
 
     objective = _objective_of(name, settings)
+    if repository:
+        hub_file(repository, "preprocessor_config.json")
     if not (folder / "preprocessor_config.json").exists():
         raise UserError(f"{folder} has no preprocessor_config.json with the palette: save the image processor there")
     weights = _read_weights(folder, repository)

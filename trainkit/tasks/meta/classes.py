@@ -45,6 +45,14 @@ def overrules_folder(config: Mapping[str, Any], folder: str) -> bool:
     return dataset in DATASET_NAMES and list(sets_in(Path(folder).expanduser())) != [dataset]
 
 
+def in_channels_of(config: MetaConfig, pixels: Tensor) -> Tensor:
+    """(images, side, side, 3) uint8, in grey if the learner takes that."""
+    if config.x_c != 1:
+        return pixels
+    luma = torch.tensor(LUMA, device=pixels.device)
+    return torch.cat([(part * luma).sum(-1, keepdim=True).round().byte() for part in pixels.split(4096)])
+
+
 def read_pool(accelerator: Accelerator, request: DataRequest, config: MetaConfig, dataset: str) -> Pool:
     """Every split of `--data` together, since here it is classes that are held out, not images."""
     if config.x_c not in (1, 3):
@@ -55,10 +63,7 @@ def read_pool(accelerator: Accelerator, request: DataRequest, config: MetaConfig
     if data.train.pixels is None or data.val.pixels is None:
         gib = (len(data.train) + len(data.val)) * 3 * config.x_w**2 / 2**30
         raise UserError(f"episodes are sampled from memory, and --data takes {gib:.1f} GiB: raise --max-device-gib")
-    pixels = torch.cat([data.train.pixels, data.val.pixels])
-    if config.x_c == 1:
-        luma = torch.tensor(LUMA, device=pixels.device)
-        pixels = torch.cat([(part * luma).sum(-1, keepdim=True).round().byte() for part in pixels.split(4096)])
+    pixels = in_channels_of(config, torch.cat([data.train.pixels, data.val.pixels]))
 
     labels = torch.cat([data.train.labels, data.val.labels]).cpu().numpy()
     in_files = labels[np.concatenate([data.train.rows, data.val.rows]).argsort()] if data.held_out else labels

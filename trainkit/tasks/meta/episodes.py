@@ -1,6 +1,7 @@
 """Episodes as a function of the seed and their index. Only the random numbers are drawn one episode at a time."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,15 +10,19 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from models.meta import Episodes, MetaConfig
 from trainkit.errors import UserError
 from trainkit.launch.devices import to_device
+from trainkit.run.batches import ByStep, worker_settings
 from trainkit.run.loop import steps
 from trainkit.run.micro_batches import MicroBatches, batch_norms, micro_batch_numbers
 from trainkit.run.state import Run
 from trainkit.seeds import derive_seed
 from trainkit.tasks.meta.classes import Pool
+
+Draws = dict[str, Tensor]  # the random numbers of a batch of episodes
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,17 @@ class Stream:
 
 
 def draw_episodes(stream: Stream, indices: Sequence[int], attach: bool = False) -> Episodes:
+    return episodes_from(stream, _draw(stream, indices), attach)
+
+
+def _draw(stream: Stream, indices: Sequence[int]) -> Draws:
+    draws = [_random_numbers(stream, index) for index in indices]
+    return {name: torch.from_numpy(np.stack([each[name] for each in draws])) for name in draws[0]}
+
+
+def episodes_from(stream: Stream, drawn: Draws, attach: bool = False) -> Episodes:
     """With `attach`, each test example follows a random task from its own on, as the distributed loss has it."""
     config = stream.config
-    draws = [_random_numbers(stream, index) for index in indices]
-    drawn = {name: torch.from_numpy(np.stack([each[name] for each in draws])) for name in draws[0]}
     drawn = to_device(drawn, stream.device)
 
     if stream.pool is None:
@@ -149,13 +161,30 @@ def rotate(images: Tensor, angles: Tensor) -> Tensor:
     return (255 - F.grid_sample(255.0 - images, grid, "nearest", align_corners=False)).byte()
 
 
-def episode_indices(run: Run) -> Iterator[tuple[int, list[list[int]]]]:
-    """Yields each step that is left, with the episode numbers of this process's bites. See `train_batches`."""
-    accelerator = run.accelerator
-    size = run.options.batch_size
+@dataclass
+class _StepDraws(ByStep):
+    """Item n has those of this process's micro-batches in step n."""
+
+    stream: Stream
+    batch_size: int
+    micro_batches: int
+    numbers: list[int]
+
+    def __getitem__(self, step: int) -> list[Draws]:
+        episodes = torch.arange((step - 1) * self.batch_size, step * self.batch_size)
+        return [_draw(self.stream, each) for each in episodes.view(self.micro_batches, -1)[self.numbers].tolist()]
+
+
+def episode_draws(run: Run, stream: Stream) -> Iterator[tuple[int, list[Draws]]]:
+    """Yields each step that is left, with the random numbers of this process's micro-batches. See `train_batches`."""
     trained = run.progress.step
     norms = batch_norms(run)
+    draws = _StepDraws(stream, run.options.batch_size, run.micro_batches, micro_batch_numbers(run))
+    workers = 0 if stream.device.type == "cpu" else 2  # a GPU would wait for them
+    remaining = range(trained + 1, run.total_steps + 1)
+    loader = iter(DataLoader(draws, batch_size=None, sampler=remaining, **worker_settings(workers)))
     for step in steps(run):
-        batch = torch.arange((step - 1) * size, step * size)
-        bites = batch.view(accelerator.num_processes * run.options.grad_accum, -1)[micro_batch_numbers(run)]
-        yield step, MicroBatches(run, bites.tolist() if step > trained else [], norms)
+        began = time.perf_counter()
+        drawn = next(loader) if step > trained else []
+        run.clock.interval.waiting += time.perf_counter() - began
+        yield step, MicroBatches(run, drawn, norms)

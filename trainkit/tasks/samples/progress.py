@@ -2,19 +2,23 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 from zipfile import ZipFile
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from numpy.lib.format import write_array_header_1_0
+from PIL import Image
 from torch import Tensor
 
 from trainkit.errors import UserError, blame, say
+from trainkit.launch.environment import local_processes, usable_cores
 from trainkit.launch.job import on_main
 from trainkit.store.files import read_json, replacing, write_json
 
@@ -59,8 +63,26 @@ def _read_progress(samples: Samples) -> int:
     return 0
 
 
-def add_samples(samples: Samples, images: Tensor) -> None:
-    """Note the next (batch, 3, side, side) uint8 images as done. Write their own files before this."""
+def write_pngs(images: Tensor, paths: Sequence[Path]) -> None:
+    """(batch, 3, side, side) uint8, in threads. Harder compression would take twice as long, and save a tenth."""
+
+    def write(image: np.ndarray, path: Path) -> None:
+        with blame(f"cannot write {path}", OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(path, compress_level=1)
+
+    with ThreadPoolExecutor(usable_cores(local_processes())) as pool:
+        list(pool.map(write, images.permute(0, 2, 3, 1).contiguous().cpu().numpy(), paths))
+
+
+def add_samples(samples: Samples, images: Tensor, paths: Sequence[Path] = ()) -> None:
+    """Write the next gathered images to their `paths`, and note them as done. Waits for all processes."""
+    if paths:
+        process = samples.accelerator.process_index
+        writers = min(local_processes(), samples.accelerator.num_processes)  # other machines may not see the folder
+        if process < writers:
+            write_pngs(images[process::writers], paths[process::writers])
+        samples.accelerator.wait_for_everyone()
     first = samples.done
     samples.done += len(images)
     if not samples.accelerator.is_main_process:

@@ -2,12 +2,12 @@
 
 import zipfile
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from accelerate.utils import patch_environment
 from numpy.lib import format as npy
 from PIL import Image
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from models.distances import Gaussian
 from trainkit.data.images import Framing, open_image
-from trainkit.data.loading import load_unlabelled
 from trainkit.data.sets import ImageSet
 from trainkit.errors import UserError, blame, one_line
 from trainkit.run.datasets import files_fingerprint
@@ -49,10 +48,9 @@ def feature_network(name: str, side: int | None, weights: str | None, device: to
     model = build_classifier(source, ("unused", "head")).to(device)
     side = source.preprocessing.side
 
-    def features(images: Tensor) -> Tensor:
-        return model.features(F.interpolate(images.float(), side, mode="bicubic", antialias=True).clamp(0, 255))
-
-    extractor = Extractor(features, model.width, digest(extractor_of(model).identity, "whole"))
+    extractor = Extractor(
+        partial(model.features, whole=True), model.width, digest(extractor_of(model).identity, "whole")
+    )
     resizing = f"the whole image, bicubic with antialiasing, to {side} pixels"
     return FeatureNetwork(extractor, {"features": name, "resizing": resizing})
 
@@ -149,6 +147,8 @@ def read_samples(
 
     With `whole`, samples that would be cropped, or shrunk to the size of the first, are refused.
     """
+    from trainkit.data.loading import load_unlabelled  # pandas is slow to import
+
     path = _images_in(Path(name).expanduser())
     items: Any
     if path.suffix not in ARRAYS:

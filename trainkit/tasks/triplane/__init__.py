@@ -26,6 +26,8 @@ from trainkit.tasks.triplane.mesh_files import write_mesh
 from trainkit.tasks.triplane.mesh_folders import begin_rendering, find_meshes
 from trainkit.tasks.triplane.mesh_views import is_rendered, rendering_workers, write_views
 from trainkit.tasks.triplane.meshes import (
+    PHOTO_FACES,
+    PHOTO_RESOLUTION,
     density_surface,
     field_colours,
     fused_surface,
@@ -71,15 +73,16 @@ from trainkit.tasks.triplane.sparse import GUIDED_SHARE, GuidedRays, score_depth
 from trainkit.tasks.triplane.transforms import training_list
 from trainkit.tasks.triplane.views import View, view_reading
 
-__all__ = ["GUIDED_SHARE", "NOT_FOR_VIEWS", "OUTPUTS", "GuidedRays", "ObjectBatch", "Objects", "Photo", "Rays"]
-__all__ += ["SavedCameras", "Scene", "ScoredObjects", "TrainingObjects", "View", "allreduce_bandwidth", "avoid_old_mps"]
-__all__ += ["begin_rendering", "check_intrinsics", "check_not_blind", "check_rays_meet_box", "clock"]
-__all__ += ["colour_and_depth", "density_surface", "depth_pixels", "describe_processes", "draw_cameras", "draw_orbit"]
-__all__ += ["draw_views", "field_colours", "find_inputs", "find_meshes", "find_stage", "framed_photo", "fused_surface"]
-__all__ += ["gradients_are_means", "in_colmap", "inputs_fingerprint", "is_rendered", "is_video", "judge_fit"]
-__all__ += ["load_objects", "measure_mesh", "on_every_process", "orbit_cameras", "orbit_pixels", "own_gradients"]
-__all__ += ["posed_images", "publish_outputs", "rays_of", "read_cameras", "read_capture", "read_photos", "read_solid"]
-__all__ += ["read_video", "read_views", "rendering_workers", "require_colmap", "retrieval_errors", "same_weights"]
-__all__ += ["save_fit", "save_gif", "scene_of", "scene_of_photo", "scene_views", "score_depths", "score_views", "shoot"]
-__all__ += ["shot_colours", "simplified", "sparse_depths", "too_many", "traced_photos", "training_list", "typical_view"]
-__all__ += ["view_reading", "with_photos", "write_mesh", "write_photos", "write_transforms", "write_views"]
+__all__ = ["GUIDED_SHARE", "NOT_FOR_VIEWS", "OUTPUTS", "PHOTO_FACES", "PHOTO_RESOLUTION", "GuidedRays", "ObjectBatch"]
+__all__ += ["Objects", "Photo", "Rays", "SavedCameras", "Scene", "ScoredObjects", "TrainingObjects", "View"]
+__all__ += ["allreduce_bandwidth", "avoid_old_mps", "begin_rendering", "check_intrinsics", "check_not_blind"]
+__all__ += ["check_rays_meet_box", "clock", "colour_and_depth", "density_surface", "depth_pixels", "describe_processes"]
+__all__ += ["draw_cameras", "draw_orbit", "draw_views", "field_colours", "find_inputs", "find_meshes", "find_stage"]
+__all__ += ["framed_photo", "fused_surface", "gradients_are_means", "in_colmap", "inputs_fingerprint", "is_rendered"]
+__all__ += ["is_video", "judge_fit", "load_objects", "measure_mesh", "on_every_process", "orbit_cameras"]
+__all__ += ["orbit_pixels", "own_gradients", "posed_images", "publish_outputs", "rays_of", "read_cameras"]
+__all__ += ["read_capture", "read_photos", "read_solid", "read_video", "read_views", "rendering_workers"]
+__all__ += ["require_colmap", "retrieval_errors", "same_weights", "save_fit", "save_gif", "scene_of", "scene_of_photo"]
+__all__ += ["scene_views", "score_depths", "score_views", "shoot", "shot_colours", "simplified", "sparse_depths"]
+__all__ += ["too_many", "traced_photos", "training_list", "typical_view", "view_reading", "with_photos", "write_mesh"]
+__all__ += ["write_photos", "write_transforms", "write_views"]

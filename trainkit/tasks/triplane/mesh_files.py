@@ -1,6 +1,7 @@
 """A mesh as a PLY or glTF file, in the input's coordinates, with colours on its vertices or in a texture."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +22,27 @@ GUTTER = 2  # texels around each chart of a texture
 Z_UP_TO_Y_UP = np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
 
 
+def _colours_at(paint: Paint, device: torch.device, points: np.ndarray, normals: np.ndarray) -> np.ndarray:
+    chunks = (torch.tensor(each, dtype=torch.float32).split(POINTS_AT_ONCE) for each in (points, normals))
+    return torch.cat([paint(*(each.to(device) for each in pair)).cpu() for pair in zip(*chunks, strict=True)]).numpy()
+
+
+def coloured_mesh(mesh: Any, paint: Paint, stage: Stage, device: torch.device) -> Any:
+    """A Trimesh in the input's coordinates, with colours on its vertices."""
+    vertices = stage.to_world(torch.tensor(mesh.vertices)).numpy()
+    colours = _bytes(_colours_at(paint, device, mesh.vertices, mesh.vertex_normals))
+    return type(mesh)(vertices, mesh.faces, vertex_colors=colours, process=False)
+
+
 def write_mesh(
     mesh: Any, paint: Paint, stage: Stage, device: torch.device, path: Path, texture_size: int | None = None
 ) -> None:
-    def colours_at(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
-        chunks = (torch.tensor(each, dtype=torch.float32).split(POINTS_AT_ONCE) for each in (points, normals))
-        return torch.cat(
-            [paint(*(each.to(device) for each in pair)).cpu() for pair in zip(*chunks, strict=True)]
-        ).numpy()
-
     with replacing(path) as draft:
         if path.suffix == ".glb":
-            draft.write_bytes(_glb(mesh, colours_at, stage, texture_size))
+            draft.write_bytes(_glb(mesh, partial(_colours_at, paint, device), stage, texture_size))
         else:
-            vertices = stage.to_world(torch.tensor(mesh.vertices)).numpy()
-            draft.write_bytes(_ply(vertices, _bytes(colours_at(mesh.vertices, mesh.vertex_normals)), mesh.faces))
+            coloured = coloured_mesh(mesh, paint, stage, device)
+            draft.write_bytes(_ply(coloured.vertices, coloured.visual.vertex_colors[:, :3], coloured.faces))
 
 
 def _bytes(colours: np.ndarray) -> np.ndarray:

@@ -12,6 +12,8 @@ from trainkit.tasks.triplane.rendering import Scene
 
 Mesh = Any  # trimesh's
 NOTHING_SOLID = "the model shows nothing solid to make a mesh of: fit it for longer"
+PHOTO_RESOLUTION = 96  # the defaults for the mesh of one photo
+PHOTO_FACES = 5000
 LOOSE_BELOW = 0.02  # share of the largest piece's area
 NEAR_THE_MESH = 0.01  # share of the median camera distance
 

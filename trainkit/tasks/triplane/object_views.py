@@ -1,6 +1,7 @@
 """An object's views in one form, whatever its cameras were: square, aimed at its centre, and just holding its box."""
 
 import math
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from models.triplane.poses import inward_error
 from models.triplane.stage import Stage, orbit_camera, project
-from trainkit.data.images import can_read_heic, open_image
+from trainkit.data.images import as_item, can_read_heic, open_image
 from trainkit.errors import UserError, blame
 from trainkit.seeds import generator
 from trainkit.tasks.triplane.camera_checks import INWARD
@@ -79,10 +80,13 @@ def may_hold_a_shadow(colours: np.ndarray, alpha: np.ndarray, backdrop: np.ndarr
     return bool((darkness[rim] < 0.5 * nearby[rim]).mean() > 2 * SHADOW_SHARE)
 
 
-def own_alpha(file: Path, upright: bool) -> np.ndarray | None:
+def own_alpha(file: Path | Image.Image, upright: bool) -> np.ndarray | None:
     """(y, x) in [0, 1], if anything in the image is transparent."""
     can_read_heic()
-    with blame(f"cannot read {file}"), Image.open(file) as image:
+    with (
+        blame(f"cannot read {file}"),
+        nullcontext(file) if isinstance(file, Image.Image) else Image.open(file) as image,
+    ):
         if not image.has_transparency_data:
             return None
         alpha = np.asarray((ImageOps.exif_transpose(image) if upright else image).convert("RGBA"))[..., 3]
@@ -190,11 +194,11 @@ def as_photo(colours: Tensor, alpha: Tensor, backdrop: Tensor) -> Tensor:
     return torch.cat([on_white.where(alpha[..., None] > 0, 1), alpha[..., None]], 2).permute(2, 0, 1)
 
 
-def framed_photo(file: Path, side: int, fill: float | None) -> Tensor:
+def framed_photo(file: Path | Image.Image, side: int, fill: float | None) -> Tensor:
     """The model's input. The object is centred and takes `fill` of the side. Without that the photo is only resized."""
     from scipy import ndimage  # slow to import
 
-    colours = np.asarray(open_image(file))
+    colours = np.asarray(open_image(as_item(file)))
     alpha = own_alpha(file, upright=True)
     backdrop = np.full(3, 255)
     if alpha is None:

@@ -120,8 +120,26 @@ def _of_vit(model: Triplane, full_turn: bool | None) -> Scene:
 
 
 @torch.no_grad()
-def scene_of_photo(model: PhotoToPlanes, photo: Tensor, stage: Stage, is_aligned: bool) -> Scene:
-    """The photo's camera is the first of the stage's orbit."""
+def scene_of_photo(
+    model: PhotoToPlanes,
+    photo: Tensor,
+    azimuth: float | None = None,
+    elevation: float | None = None,
+    field_of_view: float | None = None,
+    full_turn: bool = True,
+) -> Scene:
+    """The photo's camera is the first of the orbit. Its angles are in degrees, and by default those of training."""
+    distance = model.config.distance
+    if field_of_view:
+        distance = 1 / math.tan(math.radians(field_of_view) / 2)
+    stage = Stage(
+        distance=distance,
+        elevation=model.config.elevation if elevation is None else math.radians(elevation),
+        azimuth=math.radians((azimuth or 0) - 90),  # the front is towards -y
+        sway=math.pi if full_turn else 0.5,
+        view=1 / distance,
+    )
+    is_aligned = azimuth is not None
     pose = orbit_camera(stage, 0, 1)[0].to(photo.device)
     field = model.field(photo[None], pose[None], photo.new_tensor([is_aligned]))
 

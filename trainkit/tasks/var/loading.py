@@ -1,4 +1,4 @@
-"""What the three VAR scripts share: reading our model folders and the official files, and lists of scales."""
+"""What the VAR scripts share: reading our model folders and the official files, and lists of scales."""
 
 import re
 from contextlib import suppress
@@ -59,15 +59,25 @@ def spell_scales(sides: tuple[int, ...]) -> str:
 
 
 def _locate(name: str) -> Path:
-    """A local path, or else owner/repository/file on the hub, or else the bare name of an official file."""
+    """A local path, or owner/repository or owner/repository/file on the hub, or an official file's bare name."""
     if (path := Path(name).expanduser()).exists():
         return path
     if is_hub_name(name, 3):
         repository, _, file = name.rpartition("/")
         return hub_file(repository, file)
+    if is_hub_name(name, 2) and not name.startswith("runs/"):
+        return model_folder(name)
     if name == OFFICIAL_TOKENIZER or re.fullmatch(r"var_d\d+\.pth", name):
         return hub_file(OFFICIAL_REPOSITORY, name)
     raise UserError(f"{name} does not exist")
+
+
+def _local(name: str | None) -> Path:
+    """Where a model folder's settings would lie. An official file is not downloaded for this."""
+    if name and is_hub_name(name, 2):
+        with suppress(UserError):  # its loader says what is wrong
+            return _locate(name)
+    return Path(name or "").expanduser()
 
 
 def locate_tokenizer(name: str) -> Path:
@@ -200,7 +210,7 @@ def check_codes(tokenizer: VQVAE, transformer: str) -> None:
 
 def light_tokenizer_side(name: str | None) -> int | None:
     """The image size of a light tokenizer, or of the one in a VAR's folder. None for any other."""
-    path = Path(name or "").expanduser()
+    path = _local(name)
     for folder in (path / "model" / "tokenizer", path / "tokenizer", path / "model", path) if name else ():
         if (folder / "config.json").is_file():
             settings = read_json(folder / "config.json")
@@ -212,13 +222,13 @@ def light_tokenizer_side(name: str | None) -> int | None:
 
 def stored_groups(name: str) -> int:
     """Official weights have one."""
-    paths = [Path(name).expanduser() / place / "config.json" for place in ("model", ".")]
+    paths = [_local(name) / place / "config.json" for place in ("model", ".")]
     return next((read_json(path).get("groups", 1) for path in paths if path.is_file()), 1)
 
 
 def stored_sampling(name: str | None) -> dict[str, Any]:
     """The sampling settings that a model keeps. Official weights have none, and so keep upstream's."""
-    paths = [Path(name or "").expanduser() / place / SAMPLING for place in ("model", ".")]
+    paths = [_local(name) / place / SAMPLING for place in ("model", ".")]
     return next((read_json(path) for path in paths if name and path.is_file()), {})
 
 
@@ -242,11 +252,12 @@ def keep_tokenizer(run: Run, tokenizer: VQVAE) -> None:
             publish(draft, run.folder / "tokenizer")
 
 
-def save_var(model: VAR, folder: Path, tokenizer: VQVAE) -> None:
+def save_var(model: VAR, folder: Path, tokenizer: VQVAE, sampling: dict[str, Any] | None = None) -> None:
     """With its tokenizer, without which the weights mean nothing."""
     save_model(model, folder, example_scales)
     save_model(tokenizer, folder / "tokenizer")
 
-    if tokenizer.config.light:  # docs/scoring.md has the measurement
-        guidance = 4.0 if model.config.groups == 1 else 2.0
-        write_json(folder / SAMPLING, dict(cfg=[guidance], top_p=0.7))
+    if sampling is None and tokenizer.config.light:  # docs/scoring.md has the measurement
+        sampling = dict(cfg=[4.0 if model.config.groups == 1 else 2.0], top_p=0.7)
+    if sampling:
+        write_json(folder / SAMPLING, sampling)

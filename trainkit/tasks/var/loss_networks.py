@@ -1,11 +1,10 @@
-"""Loading the frozen networks of train_vqvae.py's losses."""
+"""Loading the frozen networks of the tokenizer's losses."""
 
 from typing import Any
 
 import torch
-import transformers
 
-from models.image_losses import FirstStage, PerceptualLoss
+from models.image_losses import FirstStage, PerceptualLoss, Stages
 from trainkit.errors import UserError, blame
 
 RESNET = "timm/resnet18.a1_in1k"
@@ -13,6 +12,8 @@ LEAST_RESNET_SIDE = 64  # it is convolutional, and takes any larger size
 
 
 def _backbone(flag: str, name: str) -> Any:
+    import transformers  # slow to import
+
     transformers.logging.set_verbosity_error()  # or it lists the classifier's weights as unused
     with blame(f"{flag} {name}"):
         return transformers.AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
@@ -30,6 +31,14 @@ def load_perceptual_loss(name: str, size: int, side: int) -> PerceptualLoss:
 
 
 def load_first_stage(name: str, side: int) -> FirstStage:
+    return FirstStage(_resnet(name), max(LEAST_RESNET_SIDE, side))
+
+
+def load_stages(name: str, side: int) -> Stages:
+    return Stages(_resnet(name), max(LEAST_RESNET_SIDE, side))
+
+
+def _resnet(name: str) -> Any:
     """`name` is a ResNet of timm's on the hub or in a folder, or untrained."""
     from timm.models import ResNet, create_model  # slow to import
 
@@ -39,4 +48,4 @@ def load_first_stage(name: str, side: int) -> FirstStage:
         resnet = getattr(_backbone("--projected", name), "timm_model", None)
     if not isinstance(resnet, ResNet):
         raise UserError(f"--projected {name} is not one of timm's ResNets: try {RESNET}")
-    return FirstStage(resnet, max(LEAST_RESNET_SIDE, side))
+    return resnet

@@ -24,7 +24,6 @@ from trainkit.errors import UserError, blame, say
 from trainkit.launch.job import on_main
 from trainkit.launch.options import DataOptions
 from trainkit.launch.timeouts import long_timeout
-from trainkit.old_runs.tasks import NAMED_BY_FINGERPRINTS, has_turned_tiffs, link_token_cache
 from trainkit.run.bad_images import Tally, replace_bad
 from trainkit.run.batches import Noise, usable_workers
 from trainkit.seeds import generator
@@ -131,6 +130,9 @@ def cached_tokens(
 
 
 def _cache_folder(home: Path, data: ImageData, tokenizer: VQVAE) -> Path:
+    # pandas is slow to import.
+    from trainkit.old_runs.token_caches import NAMED_BY_FINGERPRINTS, has_turned_tiffs, link_token_cache
+
     settings = model_fingerprint(tokenizer), data.train.framing.key, data.train.random_crop
     folder = home / digest(FORMAT_VERSION, data.fingerprint, *settings)
     if has_turned_tiffs(data):

@@ -10,12 +10,11 @@ from models.distances import frechet_distance, gaussian_of
 from models.pixels import psnr, squared_errors, ssim, to_pixels
 from models.var_recipe import code_usage
 from models.vqvae import VQVAE
-from trainkit.data.evaluation import start_evaluation, unseen_images
-from trainkit.data.loading import load_data
-from trainkit.data.sets import drop_unreadable
+from trainkit.data.sets import drop_unreadable, unseen_images
 from trainkit.errors import UserError
 from trainkit.launch.options import was_typed
 from trainkit.run.batches import eval_loader
+from trainkit.run.links import link_to_model
 from trainkit.run.results import finish_job
 from trainkit.store.pictures import save_grid
 from trainkit.store.weights import model_fingerprint
@@ -33,9 +32,13 @@ def scale_by_scale(model: VQVAE, images: Tensor) -> Tensor:
 @torch.no_grad()
 def score_tokenizer(accelerator: Accelerator, options: Any, kind: type[VQVAE] = VQVAE) -> None:
     """The whole job, with that script's options. `--features` adds a Fréchet distance."""
+    from trainkit.data.evaluation import start_evaluation  # pandas is slow to import
+    from trainkit.data.loading import load_data
+
     outputs = ("results.json", "scales.png")
     saved, folder, options, request = start_evaluation(accelerator, options, options.data, outputs, locate_tokenizer)
     model = load_vqvae(str(saved), parse_scales(options.pn) if options.pn else None, kind=kind)
+    link = link_to_model(accelerator, options, saved)
     config = model.config
     if options.image_size not in (None, config.image_size) and was_typed(options, "image_size"):
         raise UserError(f"with these scales the tokenizer reads {config.image_size} pixels: leave --image-size out")
@@ -68,4 +71,4 @@ def score_tokenizer(accelerator: Accelerator, options: Any, kind: type[VQVAE] = 
 
     pictures = scale_by_scale(model, images.sample(8).to(accelerator.device))
     save_grid(pictures, folder / "scales.png", columns=len(config.patch_nums) + 1)
-    finish_job(accelerator, options, folder, scores | results | images.bad.counts(), **fingerprints)
+    finish_job(accelerator, options, folder, scores | results | images.bad.counts(), link=link, **fingerprints)
