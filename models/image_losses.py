@@ -15,7 +15,6 @@ __all__ = [
     "Discriminator",
     "FirstStage",
     "PerceptualLoss",
-    "StageDiscriminator",
     "Stages",
     "adaptive_weight",
     "feature_discriminator",
@@ -105,36 +104,18 @@ def feature_discriminator(channels: int, width: int) -> nn.Sequential:
 
 
 class Stages(_Frozen):
-    """The images themselves, and a timm ResNet's features at a quarter, an eighth and a sixteenth of `side`."""
+    """A timm ResNet's features at a quarter, an eighth and a sixteenth of `side`."""
 
     def __init__(self, resnet: Any, side: int) -> None:
         super().__init__(nn.ModuleList([FirstStage(resnet, side).backbone, resnet.layer2, resnet.layer3]), side)
-        self.channels = [each["num_chs"] for each in resnet.feature_info[1:4]]
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        maps = [images]
+        maps = []
         x = self.pixel_values(images).contiguous(memory_format=torch.channels_last)
         for stage in self.backbone.children():
             x = stage(x)
             maps.append(x.float())
         return maps
-
-
-class StageDiscriminator(nn.Module):
-    """A head for each of `Stages`' maps. That on the pixels sees fine patterns, which the ResNet is blind to."""
-
-    def __init__(self, channels: list[int], width: int = 32) -> None:
-        super().__init__()
-        on_pixels = nn.Sequential(nn.Conv2d(3, width, 4, stride=2, padding=1), nn.LeakyReLU(0.2))
-        on_pixels.extend(feature_discriminator(width, width)[3:])
-        heads = [on_pixels, *(feature_discriminator(each, width) for each in channels)]
-        for head in heads:
-            head[-2] = nn.AdaptiveAvgPool2d(2)  # so that each has as many verdicts
-        self.heads = nn.ModuleList(heads)
-
-    def forward(self, maps: list[Tensor]) -> Tensor:
-        """-> (b, verdicts), above 0 for what it takes to be real."""
-        return torch.cat([head(each) for head, each in zip(self.heads, maps, strict=True)], 1).float()
 
 
 def pixel_loss(images: Tensor, targets: Tensor) -> Tensor:
@@ -146,7 +127,7 @@ def hinge_loss(real: Tensor, fake: Tensor) -> Tensor:
     return ((1 - real).relu().mean() + (1 + fake).relu().mean()) / 2
 
 
-def fooling_loss(discriminator: nn.Module, images: Tensor | list[Tensor]) -> Tensor:
+def fooling_loss(discriminator: nn.Module, images: Tensor) -> Tensor:
     """The tokenizer's. Its gradient reaches the images, and not the discriminator's weights."""
     weights = {name: weight.detach() for name, weight in discriminator.named_parameters()}
     return -torch.func.functional_call(discriminator, weights, (images,)).mean()

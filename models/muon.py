@@ -8,10 +8,10 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-__all__ = ["Muon", "MuonAdamW", "held_then_linear"]
+__all__ = ["Muon", "MuonAdamW", "convolution_groups", "held_then_linear"]
 
 COEFFICIENTS = 3.4445, -4.7750, 2.0315  # of an odd quintic that draws singular values towards 1
 ROUNDS = 3  # in the speedrun
@@ -134,6 +134,17 @@ class MuonAdamW(torch.optim.Optimizer):
         beta1, beta2 = group["betas"]
         settings = dict(beta1=beta1, beta2=beta2, lr=group["lr"], weight_decay=group["weight_decay"], eps=group["eps"])
         adamw(weights, gradients, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **settings)
+
+
+def convolution_groups(tokenizer: nn.Module) -> list[dict[str, Any]]:
+    """For MuonAdamW and a tokenizer or its decoder. Muon gets the inner convolutions, at `scale` times the rate."""
+    plain: dict[str, Any] = {"params": []}
+    inner: dict[str, Any] = {"params": [], "orthogonal": True, "scale": 5}
+    for name, weight in tokenizer.named_parameters():
+        is_inner = weight.ndim == 4 and ("block" in name or "sample" in name)
+        group = inner if is_inner else plain
+        group["params"].append(weight)
+    return [plain, inner]
 
 
 def held_then_linear(step: int, total_steps: int, warmup_steps: int, held: float = 0.4) -> float:

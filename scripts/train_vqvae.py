@@ -15,7 +15,7 @@ train_var.py as --vae. The same command resumes a stopped run, and docs/tokenize
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -33,7 +33,7 @@ from models.image_losses import (
     hinge_loss,
     pixel_loss,
 )
-from models.muon import MuonAdamW
+from models.muon import MuonAdamW, convolution_groups
 from models.pixels import psnr, squared_errors
 from models.quantiser import Quantiser, VQVAEConfig
 from models.var_recipe import code_usage
@@ -193,13 +193,7 @@ def build_optimizer(options: Options, model: VQVAE) -> torch.optim.Optimizer:
     # Some biases have no true gradient, and with the usual epsilon Adam would blow their rounding noise up.
     if options.optimizer == "adam":
         return torch.optim.Adam(model.parameters(), betas=(0.9, 0.95), eps=1e-6, fused=True)
-    plain: dict[str, Any] = {"params": []}
-    inner: dict[str, Any] = {"params": [], "orthogonal": True, "scale": 5}
-    for name, weight in model.named_parameters():
-        is_inner = weight.ndim == 4 and ("block" in name or "sample" in name)
-        group = inner if is_inner else plain
-        group["params"].append(weight)
-    return MuonAdamW([plain, inner], betas=(0.9, 0.95), eps=1e-6)
+    return MuonAdamW(convolution_groups(model), betas=(0.9, 0.95), eps=1e-6)
 
 
 def build_perceptual_loss(options: Options, name: str, side: int) -> PerceptualLoss:

@@ -54,7 +54,7 @@ def task_check(root, name, jobs, *flags, launcher=(), **env):
     return Check(name, launches, tuple(env.items()), alone=bool(launcher))
 
 
-def one_hour_recipe(root):
+def small_gpu_recipe(root):
     """A few steps at its full size, on digits as large as CIFAR's images and with no download."""
     flags = ["--recipe", "small-gpu", "--data", "digits", "--max-steps", 6, "--mixed-precision", "bf16"]
     tokenizer = [SCRIPTS / "train_vqvae.py", *flags, "--projected", "untrained", "--output-dir", root / "vqvae"]
@@ -81,7 +81,7 @@ def all_checks(root, gpus):
         task_check(root, "finetune", finetune[:1], *bf16, "--mixup", 0.2, "--ema", 0.9, "--rand-augment", 9),
         task_check(root, "photo-to-planes", objects, *bf16),
         Check("photo-to-planes-gpu", [Launch([*full_size, "--output-dir", root / "photo-to-planes-gpu"])]),
-        one_hour_recipe(root / "var-small-gpu"),
+        small_gpu_recipe(root / "var-small-gpu"),
         task_check(root, "streamed", cifar[:1], *bf16, "--max-device-gib", 0, "--workers", 2),
         task_check(root, "accumulation", var_alone, *fp16, "--grad-accum", 2, "--activation-checkpointing"),
         task_check(root, "cuda-graphs", var_alone, *bf16, "--tfast", 1),

@@ -31,21 +31,21 @@ def load_perceptual_loss(name: str, size: int, side: int) -> PerceptualLoss:
 
 
 def load_first_stage(name: str, side: int) -> FirstStage:
-    return FirstStage(_resnet(name), max(LEAST_RESNET_SIDE, side))
+    return FirstStage(_resnet("--projected", name), max(LEAST_RESNET_SIDE, side))
 
 
 def load_stages(name: str, side: int) -> Stages:
-    return Stages(_resnet(name), max(LEAST_RESNET_SIDE, side))
+    return Stages(_resnet("--resnet", name), max(LEAST_RESNET_SIDE, side))
 
 
-def _resnet(name: str) -> Any:
+def _resnet(flag: str, name: str) -> Any:
     """`name` is a ResNet of timm's on the hub or in a folder, or untrained."""
     from timm.models import ResNet, create_model  # slow to import
 
     if name == "untrained":
         resnet = create_model("resnet18")
     else:
-        resnet = getattr(_backbone("--projected", name), "timm_model", None)
+        resnet = getattr(_backbone(flag, name), "timm_model", None)
     if not isinstance(resnet, ResNet):
-        raise UserError(f"--projected {name} is not one of timm's ResNets: try {RESNET}")
+        raise UserError(f"{flag} {name} is not one of timm's ResNets: try {RESNET}")
     return resnet
