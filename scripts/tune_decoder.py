@@ -108,7 +108,8 @@ def coarse(images: Tensor) -> Tensor:
 def keeping_loss(images: Tensor, targets: Tensor, colours: Tensor, is_sampled: Tensor) -> Tensor:
     """Real images keep their pixels. Samples keep the coarse `colours` that they had before any tuning."""
     of_real = pixel_loss(images.where(~is_sampled, targets), targets)
-    of_samples = ((coarse(images) - colours).abs() * is_sampled).mean()
+    # At first they differ only by rounding, whose sign a plain L1 loss would follow.
+    of_samples = F.smooth_l1_loss(coarse(images).where(is_sampled, colours), colours, beta=0.01)
     return of_real / (1 - SAMPLED_SHARE) + of_samples / SAMPLED_SHARE
 
 
@@ -146,7 +147,8 @@ def main(argv: list[str] | None = None) -> None:
     if device.type == "cpu":  # a GPU's group norm would convert it back in every layer
         decoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     average = deepcopy(decoder).requires_grad_(False)
-    optimizer = MuonAdamW(convolution_groups(decoder), betas=(0.5, 0.95), eps=1e-6)
+    # Some biases have no true gradient, and with a smaller epsilon Adam would blow their rounding noise up.
+    optimizer = MuonAdamW(convolution_groups(decoder), betas=(0.5, 0.95), eps=1e-4)
     real = tk.on_main(accelerator, real_moments, accelerator, stages, data.train, options.seed)
     criteria = [MomentLoss(each, ridge).to(device) for each, ridge in zip(real, RIDGES, strict=True)]
 

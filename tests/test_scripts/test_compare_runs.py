@@ -191,7 +191,10 @@ def test_scores_of_two_guidances_are_two_columns(tmp_path):
         for cfg in "03":
             scoring = "--samples", f"samples/{seed}/cfg-{cfg}", "--reference-images", 16
             launch("score_samples.py", "--smoke", *scoring, "--output-dir", f"scores/{seed}-{cfg}", cwd=tmp_path)
-    _, (row,) = compared(tmp_path, "runs", "samples", "scores", "--figures", "fd", "vL_tail")
+    printed, (row,) = compared(
+        tmp_path, "runs", "samples", "scores", "--figures", "fd", "vL_tail", "--group-by", "depth"
+    )
+    assert "vae" in printed  # each seed has made its own tokenizer
     for cfg in "03":
         values = [results(tmp_path / "scores" / f"{seed}-{cfg}")["fd"] for seed in "01"]
         assert float(row[f"fd (cfg {cfg})"]) == pytest.approx(statistics.mean(values))

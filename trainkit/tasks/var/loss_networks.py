@@ -35,7 +35,9 @@ def load_first_stage(name: str, side: int) -> FirstStage:
 
 
 def load_stages(name: str, side: int) -> Stages:
-    return Stages(_resnet("--resnet", name), max(LEAST_RESNET_SIDE, side))
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)  # an untrained one must be the same in a resumed run
+        return Stages(_resnet("--resnet", name), max(LEAST_RESNET_SIDE, side))
 
 
 def _resnet(flag: str, name: str) -> Any:
