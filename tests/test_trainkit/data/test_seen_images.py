@@ -108,7 +108,7 @@ def test_a_model_folder_is_as_large_for_any_number_of_images(parent, tmp_path):
     launch(*CIFAR, "--data", write(tmp_path / "data", range(300)), "--output-dir", tmp_path / "run")
     for name in ("model", "best"):
         few, many = (contents(run / name) for run in (parent.run, tmp_path / "run"))
-        assert {str(path) for path in many} - {"score.json", "known_answer.safetensors"} == {
+        assert {str(path) for path in many} - {"score.json", "known_answer.safetensors", "README.md"} == {
             "config.json",
             "model.safetensors",
             RECORD,

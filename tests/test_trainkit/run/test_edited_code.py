@@ -4,6 +4,7 @@ import json
 import shutil
 import stat
 import subprocess
+import sys
 from datetime import datetime
 
 import pytest
@@ -171,12 +172,13 @@ def test_a_repeat_stops_at_other_data_unless_that_was_typed(digit_folders, tmp_p
     assert results(tmp_path / "again", "run.json")["repeat_of"]["run"] == str(run)
 
 
+@pytest.mark.long
 def test_a_repeat_records_another_version_of_the_package(stored):
     home = stored("cf1ab9e", "cifar")
     (run,) = (home / "runs").iterdir()
-    launch(
-        run / results(run, "run.json")["script_copy"], "--config", run / "run.json", "--output-dir", "again", cwd=home
-    )
+    # Not forked, as the fork server has imported today's models, and the run has its own.
+    words = run / results(run, "run.json")["script_copy"], "--config", run / "run.json", "--output-dir", "again"
+    subprocess.run([sys.executable, *words], cwd=home, check=True)
     assert results(home / "again", "run.json")["repeat_of"]["version"] == "0.3.0"
     assert results(home / "again")["loss"] == pytest.approx(results(home, "expected.json")["results"]["loss"], rel=1e-3)
 

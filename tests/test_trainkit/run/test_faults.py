@@ -126,7 +126,7 @@ def test_files_that_go_or_come_during_a_run_cost_only_themselves(data, split, tm
     (data / split[0][0]).unlink()
     put(data / "new class" / "1.png", png(1))
     output = launch(*flags, "--max-steps", 24)
-    assert "resuming from step 4" in output and "own list of 300 images" in output
+    assert "resuming from step 4" in output and "own index of 300 images" in output
     assert (results(tmp_path / "run")["bad_images"], results(tmp_path / "run")["examples"]) == (2, len(split[1]) - 1)
     launch(*flags, "--max-steps", 30, "--data", data.rename(tmp_path / "moved"))
     assert results(tmp_path / "run")["bad_images"] == 2
@@ -294,9 +294,9 @@ def test_a_killed_sampling_job_resumes_to_the_same_samples(script, more, tmp_pat
     words = [script, "--smoke", "--samples", 11, "--batch-size", 4, *more, "--output-dir"]
     launch(*words, tmp_path / "whole")
     die_at = """
-import trainkit
-save = trainkit.save_image
-trainkit.save_image = lambda image, path: {} if "{}" in path.name else save(image, path)
+from PIL.Image import Image
+save = Image.save
+Image.save = lambda image, path, **more: {} if "{}" in str(path) else save(image, path, **more)
 """
     for name in ("000005", "000010"):
         assert Job(*words, tmp_path / "broken", prelude=die_at.format(DIE, name)).wait().codes == [-signal.SIGKILL]

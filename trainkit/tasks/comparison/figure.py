@@ -60,7 +60,7 @@ def _draw_panel(axes: Any, rows: list[Row], metric: str, against: str) -> dict[i
         mean = values.mean(0)
         dashes = "--" if row.runs[0].results is None else dashes
         marker = "." if len(places) < 20 else None
-        (lines[place],) = axes.plot(places, mean, linestyle=dashes, color=colour, marker=marker)
+        lines[place] = axes.plot(places, mean, linestyle=dashes, color=colour, marker=marker)[0]
         if len(values) > 1:
             spread = values.std(0, ddof=1)
             axes.fill_between(places, mean - spread, mean + spread, color=colour, alpha=0.2, linewidth=0)
