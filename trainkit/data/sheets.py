@@ -43,7 +43,7 @@ def read_sheets(path: Path) -> Sheets:
         else:
             sheets = {"": _read_delimited(as_text(path.read_bytes()))}
         for cells in sheets.values():
-            _check_size(rows=len(cells), cells=cells.size)
+            _check_size(rows=len(cells) - 1, cells=cells[1:].size)  # less a header
     return Sheets({name: _tidy(cells) for name, cells in sheets.items() if cells.size}, hidden)
 
 
@@ -155,7 +155,7 @@ def _read_delimited(text: str) -> pd.DataFrame:
     cells = pd.read_csv(io.StringIO(text), sep=separator, **settings)
     if not text.endswith("\n"):
         _check_last_cell(cells)
-    return cells
+    return cells.loc[:, (cells != "").any()]
 
 
 def _spaces_as_separators(text: str) -> tuple[str, str]:

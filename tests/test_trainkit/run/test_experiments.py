@@ -37,7 +37,7 @@ def project(folder, smoothing):
 
 
 def rows_of(tmp_path, *runs):
-    launch("compare_runs.py", *runs, cwd=tmp_path)
+    launch("compare_runs.py", *runs, cwd=tmp_path, plots=True)
     with (tmp_path / "comparison" / "comparison.csv").open() as file:
         return list(csv.DictReader(file))
 

@@ -304,7 +304,7 @@ Image.save = lambda image, path, **more: {} if "{}" in str(path) else save(image
     assert "resuming from sample 8 of 11" in launch(*words, tmp_path / "broken")
     whole, broken = contents(tmp_path / "whole"), contents(tmp_path / "broken")
     assert broken.keys() == whole.keys()
-    assert all(broken[name] == whole[name] for name in whole if name.suffix != ".npz")
+    assert all(broken[name].replace(b"broken", b"whole") == whole[name] for name in whole if name.suffix != ".npz")
     if more:
         assert np.array_equal(*(np.load(tmp_path / name / "samples.npz")["arr_0"] for name in ("whole", "broken")))
 
