@@ -102,7 +102,7 @@ def real_moments(accelerator: Accelerator, stages: Stages, train: tk.ImageSet, s
 
 
 def coarse(images: Tensor) -> Tensor:
-    return F.adaptive_avg_pool2d(images, COARSE_SIDE)
+    return F.avg_pool2d(images, math.ceil(images.shape[-1] / COARSE_SIDE), ceil_mode=True)
 
 
 def keeping_loss(images: Tensor, targets: Tensor, colours: Tensor, is_sampled: Tensor) -> Tensor:
@@ -165,7 +165,7 @@ def main(argv: list[str] | None = None) -> None:
     with torch.no_grad(), accelerator.autocast():
         check_sampling(model, vae.quantize)  # an edit can break the key-value cache
         pool = vae.post_quant_conv(sampled_latents(accelerator, model, vae, options.pool, settings, options.seed))
-        colours = torch.cat([coarse(vae.decoder(part)) for part in pool.split(16)])
+        colours = torch.cat([coarse(vae.decoder(part).float()) for part in pool.split(16)])
 
     # Training
     for step, micro_batches in tk.train_batches(run, data.train):
@@ -200,8 +200,9 @@ def main(argv: list[str] | None = None) -> None:
 
         if batches := tk.evaluation_batches(run, val_loader):
             tk.log_evaluation(run, evaluate(accelerator, vae, average, batches))
-            with torch.no_grad():
-                tk.log_picture(run, "samples", to_pixels(average(pool[:SAMPLES_SHOWN])), columns=10)
+            with accelerator.autocast():
+                shown = average(pool[:SAMPLES_SHOWN])
+            tk.log_picture(run, "samples", to_pixels(shown), columns=10)
         tk.end_step(run, lr=lr, epoch=step / run.steps_per_epoch)  # logs, saves and stops, each when it is due
 
     tk.finish_run(run)

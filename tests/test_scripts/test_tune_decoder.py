@@ -38,6 +38,13 @@ def test_only_the_decoder_learns_and_the_model_has_its_sampling_settings(source,
     assert losses[-1] < 0.8 * losses[1]
 
 
+def test_mixed_precision_gives_nearly_the_same_decoder(source, tmp_path):
+    for precision in ("no", "bf16"):
+        flags = "--max-steps", 10, "--mixed-precision", precision, "--output-dir", tmp_path / precision
+        launch(SCRIPT, "--model", source, *TINY, *flags)
+    assert results(tmp_path / "bf16")["psnr"] == pytest.approx(results(tmp_path / "no")["psnr"], abs=0.2)
+
+
 def test_a_stopped_run_resumes_without_its_source(source, tmp_path):
     copy = shutil.copytree(source, tmp_path / "var")
     launch(SCRIPT, "--model", copy, *TINY, "--max-steps", 4, "--stop-after", 2, "--output-dir", tmp_path / "run")

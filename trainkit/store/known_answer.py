@@ -119,7 +119,7 @@ def difference(expected: Sequence[Tensor], found: Sequence[Tensor]) -> float:
     """The greatest relative distance between two lists of outputs. Outputs of other shapes are infinitely far."""
     if [each.shape for each in expected] != [each.shape for each in found]:
         return float("inf")
-    pairs = [(one.double(), other.double()) for one, other in zip(expected, found, strict=True)]
+    pairs = [(one.cpu().double(), other.cpu().double()) for one, other in zip(expected, found, strict=True)]
     distances = [(one - other).norm() / one.norm().clamp(min=1e-4) for one, other in pairs]
     return float(max(distances, default=0.0))
 

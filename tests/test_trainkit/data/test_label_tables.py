@@ -26,6 +26,16 @@ def test_a_table_as_people_save_it_gives_the_same_labels(tmp_path, text, capsys)
     assert (labelled(source), "note" in capsys.readouterr().out) == ([{0: "cat", 1: "dog", 2: "cat"}], False)
 
 
+def test_a_table_loads_up_to_the_limit_of_cells_and_not_beyond(tmp_path, monkeypatch):
+    tree(tmp_path, "a.png", "b.png", "c.png")
+    put(tmp_path / "labels.csv", "id,label\na,cat\nb,dog\nc,cat\n")
+    monkeypatch.setattr("trainkit.data.sheets.MAX_CELLS", 6)
+    assert labelled(read(tmp_path)) == [{0: "cat", 1: "dog", 2: "cat"}]
+    monkeypatch.setattr("trainkit.data.sheets.MAX_CELLS", 5)
+    with pytest.raises(tk.UserError, match="over the limit"):
+        read(tmp_path)
+
+
 def test_rows_without_an_image_and_images_without_a_label_are_counted(tmp_path, capsys):
     tree(tmp_path, *(f"images/{name}.png" for name in "abcde"))
     put(tmp_path / "train.csv", "id,label\na,1\nb,0\nc,#N/A\ne,0\nx,1\ny,1\nz,0\n")
