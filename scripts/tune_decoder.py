@@ -19,6 +19,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
+from einops import rearrange
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
@@ -47,7 +48,8 @@ COARSE_SIDE = 8  # of the colours that a sample must keep
 SAMPLED_SHARE = 0.75  # of a batch
 REAL_IMAGES = 2000  # whose moments are the target
 PATCH_SIDE = 4
-RIDGES = 0.002, 0.05, 0.05, 0.05  # for each of the `features`
+BORDER = 6  # pixels
+RIDGES = 0.002, 0.002, 0.05, 0.05, 0.05  # for each of the `features`
 SAMPLES_SHOWN = 40
 # Each example's own random numbers, beside those that shift and mirror it.
 IS_SAMPLED = tk.Noise.DROP_LABEL
@@ -76,16 +78,18 @@ SMOKE = dict(data="digits", resnet="untrained", max_steps=12, pool=40)
 
 
 def features(accelerator: Accelerator, stages: Stages, images: Tensor, noise: Tensor) -> list[Tensor]:
-    """The pixels of small patches, and the maps of the ResNet's three stages.
+    """The pixels of small patches and of the four borders, and the maps of the ResNet's three stages.
 
-    The patches show a grid or a hatching, which the ResNet hardly sees. It gets the images shifted and mirrored at
-    random, so that it rewards no pattern at a fixed place.
+    The patches show a grid or a hatching, and the borders a stripe, which the ResNet hardly sees. It gets the images
+    shifted and mirrored at random, so that it rewards no pattern at a fixed place.
     """
     side = images.shape[-1]
     patches = F.pixel_unshuffle(images, math.gcd(side, PATCH_SIDE))
+    tops = torch.stack([images.rot90(turns, (2, 3))[:, :, :BORDER] for turns in range(4)])
+    borders = rearrange(tops, "turn b c y x -> b (turn c y) 1 x")
     shifted = tk.crop_and_flip(images, noise, padding=max(1, side // 16), flip=True, speedrun=True)
     with accelerator.autocast():
-        return [patches, *stages(shifted)]
+        return [patches, borders, *stages(shifted)]
 
 
 @torch.no_grad()
