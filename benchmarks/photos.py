@@ -1,9 +1,11 @@
-"""The first load of a folder of 12 MP JPEGs, beside decoding them whole in one thread."""
+"""A folder of 12 MP JPEGs: its first load, and predicting its classes."""
 
 import io
+import runpy
 import tempfile
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,8 @@ from PIL import Image
 
 import trainkit as tk
 from benchmarks.harness import Comparison
+from benchmarks.waiting import SCRIPTS, python
+from trainkit.data.images import Framing, read_squares
 
 COUNT = 24
 SIZE = (4000, 3000)
@@ -30,7 +34,7 @@ def write_photos(folder: Path) -> list[Path]:
     return files
 
 
-def comparison(files: list[Path], side: int) -> Comparison:
+def first_load(files: list[Path], side: int) -> Comparison:
     def whole() -> None:
         for file in files:
             Image.open(file).convert("RGB").resize((side * 4 // 3, side), Image.Resampling.LANCZOS)
@@ -48,7 +52,28 @@ def comparison(files: list[Path], side: int) -> Comparison:
     return Comparison(work, "reimplementation: whole, in one thread", whole, ours, rounds=3, profiled=False)
 
 
+def predicting(files: list[Path], runs: Path) -> Comparison:
+    """With the tiny model of --smoke and without the imports, so that nearly all of the time is decoding."""
+    script = SCRIPTS / "train_cifar.py"
+    python(script, "--smoke", "--output-dir", runs / "model")
+    main = runpy.run_path(str(script))["main"]
+    flags = ["--eval-only", "--init-from", str(runs / "model"), "--predict", str(files[0].parents[1])]
+
+    def ours() -> None:
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            patch_environment(XDG_CACHE_HOME=scratch),
+            redirect_stdout(io.StringIO()),
+        ):
+            main([*flags, "--output-dir", f"{scratch}/predictions"])
+
+    work = f"--predict on {COUNT} photos of 12 MP"
+    once = partial(read_squares, files, Framing(32))
+    return Comparison(work, "ablation: only decoding each once", once, ours, rounds=3, profiled=False)
+
+
 def comparisons() -> Iterator[Comparison]:
-    with tempfile.TemporaryDirectory() as scratch:
-        files = write_photos(Path(scratch))
-        yield comparison(files, 224)
+    with tempfile.TemporaryDirectory() as photos, tempfile.TemporaryDirectory() as runs:
+        files = write_photos(Path(photos))
+        yield first_load(files, 224)
+        yield predicting(files, Path(runs))
