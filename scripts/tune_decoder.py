@@ -63,14 +63,14 @@ class Options(tk.TrainOptions):
     model_class: str | None = tk.class_option("the transformer that --model was trained with, if that is your own")
     tokenizer_class: str | None = tk.class_option("the same for the tokenizer")
     batch_size: int = common("batch_size", 16)
-    max_steps: int | None = common("max_steps", 1200)
-    eval_every: int | None = common("eval_every", 1200)
+    max_steps: int | None = common("max_steps", 1400)
+    eval_every: int | None = common("eval_every", 1400)
     learning_rate: float = option(1e-3, "peak learning rate, which falls over the second half", "--lr", above=0)
     resnet: str = option(RESNET, "the timm ResNet whose features are matched, or untrained")
     moment_weight: float = option(0.3, "weight of the loss on each map of features", above=0)
     ema: float = option(0.98, "decay of the running mean of the decoder, which is what is saved", low=0, high=0.99999)
     pool: int = option(2000, "samples that are generated before the first step", low=1)
-    cfg: float = option(2.0, "their guidance, which the tuned model keeps as its default", low=0)
+    cfg: float = option(3.0, "their guidance, which the tuned model keeps as its default", low=0)
     top_p: float = option(0.9, "the same for the probability that the sampled codes hold; 0 is all", low=0, high=1)
 
 
@@ -189,7 +189,7 @@ def main(argv: list[str] | None = None) -> None:
                 keeping = keeping_loss(images, batch.images / 127.5 - 1, colours[chosen], is_sampled)
                 maps = features(accelerator, stages, images, batch.noise)
                 gaps = [criterion.gap_of(each) for criterion, each in zip(criteria, maps, strict=True)]
-                matching = sum(criterion(gap) for criterion, gap in zip(criteria, gaps, strict=True))
+                matching = torch.stack([criterion(gap) for criterion, gap in zip(criteria, gaps, strict=True)]).sum()
                 loss = keeping + options.moment_weight * matching
                 accelerator.backward(loss)
                 optimizer.step()

@@ -23,9 +23,9 @@ def source(digit_folders, tmp_path_factory):
 
 
 def test_only_the_decoder_learns_and_the_model_has_its_sampling_settings(source, tmp_path):
-    launch(SCRIPT, "--model", source, *TINY, "--max-steps", 30, "--cfg", 3, "--output-dir", tmp_path)
+    launch(SCRIPT, "--model", source, *TINY, "--max-steps", 30, "--cfg", 5, "--output-dir", tmp_path)
     before, after = pipeline(source), pipeline(tmp_path)
-    assert after.sampling == Sampling(cfg=3, top_p=0.9)
+    assert after.sampling == Sampling(cfg=5, top_p=0.9)
     torch.testing.assert_close(after.model.state_dict(), before.model.state_dict(), rtol=0, atol=0)
     old, new = before.tokenizer.state_dict(), after.tokenizer.state_dict()
     assert {name.split(".")[0] for name in old if not torch.equal(old[name], new[name])} == {"decoder"}
