@@ -258,7 +258,8 @@ def _are_near_copies(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
 
 def find_seen(marks: np.ndarray, seen: np.ndarray, exactly: bool = False) -> np.ndarray:
     """Which images are among the `seen`, by their marks: with the same pixels, or unless `exactly` saved again."""
-    found = np.isin(marks[:, PIXEL_HASH], seen[:, PIXEL_HASH]) & (marks[:, PIXEL_HASH] != 0)
+    found = np.isin(marks[:, PIXEL_HASH], seen[:, PIXEL_HASH], kind="sort")  # NumPy 2.0's table overflows on uint64
+    found &= marks[:, PIXEL_HASH] != 0
     seen = seen[seen[:, SKETCH] != 0]
     if exactly or not len(seen):
         return found

@@ -132,12 +132,13 @@ def test_machines_share_the_search_for_copies(tmp_path):
 os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", XDG_CACHE_HOME="{tmp_path}/cache" + str(RANK))
 import trainkit.data.copies as copies
 def look(*words, look=copies._look):
-    print("machine", RANK, "reads", len(words[-1]), flush=True)
+    with open("{tmp_path}/read" + str(RANK), "a") as counts:
+        print(len(words[-1]), file=counts)
     return look(*words)
 copies._look = look
 """
-    said = launch("template.py", *flags, "--output-dir", tmp_path / "two", processes=2, prelude=as_machines)
-    assert [said.count(f"machine {rank} reads 4") for rank in (0, 1)] == [8, 8]
+    launch("template.py", *flags, "--output-dir", tmp_path / "two", processes=2, prelude=as_machines)
+    assert [sum(map(int, (tmp_path / f"read{rank}").read_text().split())) for rank in (0, 1)] == [32, 32]
     launch("template.py", *flags, "--output-dir", tmp_path / "one")
     one, two = (read_index(tmp_path / name) for name in ("one", "two"))
     assert one.fingerprint == two.fingerprint and np.array_equal(one.marks, two.marks)
