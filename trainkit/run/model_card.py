@@ -87,7 +87,8 @@ TASKS: dict[Kind, Task] = {
     ),
     "unknown": Task("A model", "", "", "Its scores hold only for data like its training data."),
 }
-IN_TIMM = f"""It also loads in timm, which gives random weights unless `pretrained=True`. For a hub id, write `hf-hub:`.
+IN_TIMM = f"""It also loads in timm 1.0.29 or later, which gives random weights unless `pretrained=True`.
+For a hub id, write `hf-hub:`.
 
 ```python
 import timm
