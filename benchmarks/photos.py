@@ -4,7 +4,7 @@ import io
 import runpy
 import tempfile
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -34,6 +34,17 @@ def write_photos(folder: Path) -> list[Path]:
     return files
 
 
+@contextmanager
+def empty_cache() -> Iterator[str]:
+    """Yield a scratch folder that serves as the user cache, and hide what is printed."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        patch_environment(XDG_CACHE_HOME=scratch),
+        redirect_stdout(io.StringIO()),
+    ):
+        yield scratch
+
+
 def first_load(files: list[Path], side: int) -> Comparison:
     def whole() -> None:
         for file in files:
@@ -41,11 +52,7 @@ def first_load(files: list[Path], side: int) -> Comparison:
 
     def ours() -> None:
         options = tk.DataOptions(data=str(files[0].parents[1]))
-        with (
-            tempfile.TemporaryDirectory() as cache,
-            patch_environment(XDG_CACHE_HOME=cache),
-            redirect_stdout(io.StringIO()),
-        ):
+        with empty_cache():
             tk.load_splits(Accelerator(cpu=True), options, side, training=False)
 
     work = f"First load of {COUNT} photos of 12 MP, at {side} pixels"
@@ -60,11 +67,7 @@ def predicting(files: list[Path], runs: Path) -> Comparison:
     flags = ["--eval-only", "--init-from", str(runs / "model"), "--predict", str(files[0].parents[1])]
 
     def ours() -> None:
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            patch_environment(XDG_CACHE_HOME=scratch),
-            redirect_stdout(io.StringIO()),
-        ):
+        with empty_cache() as scratch:
             main([*flags, "--output-dir", f"{scratch}/predictions"])
 
     work = f"--predict on {COUNT} photos of 12 MP"

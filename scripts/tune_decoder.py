@@ -189,7 +189,8 @@ def main(argv: list[str] | None = None) -> None:
                 keeping = keeping_loss(images, batch.images / 127.5 - 1, colours[chosen], is_sampled)
                 maps = features(accelerator, stages, images, batch.noise)
                 gaps = [criterion.gap_of(each) for criterion, each in zip(criteria, maps, strict=True)]
-                matching = torch.stack([criterion(gap) for criterion, gap in zip(criteria, gaps, strict=True)]).sum()
+                of_maps = [criterion(gap) for criterion, gap in zip(criteria, gaps, strict=True)]
+                matching = torch.stack(of_maps).sum()
                 loss = keeping + options.moment_weight * matching
                 accelerator.backward(loss)
                 optimizer.step()

@@ -138,7 +138,7 @@ def look(*words, look=copies._look):
 copies._look = look
 """
     launch("template.py", *flags, "--output-dir", tmp_path / "two", processes=2, prelude=as_machines)
-    assert [sum(map(int, (tmp_path / f"read{rank}").read_text().split())) for rank in (0, 1)] == [32, 32]
+    assert [(tmp_path / f"read{rank}").read_text().split().count("4") for rank in (0, 1)] == [8, 8]
     launch("template.py", *flags, "--output-dir", tmp_path / "one")
     one, two = (read_index(tmp_path / name) for name in ("one", "two"))
     assert one.fingerprint == two.fingerprint and np.array_equal(one.marks, two.marks)
